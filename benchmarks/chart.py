@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from tables import BASELINE, COPY, IDLE, LMCACHE, RAW, Verdict
 
-from kvferry.bench import rounded
+from kvferry.cli.benchmarks import rounded
 
 _MET, _MISSED, _INK = "#2f7ebc", "#e8a13c", "#222222"
 _PANELS = [  # title, references, and whether the scale is logarithmic

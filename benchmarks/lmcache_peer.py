@@ -21,11 +21,11 @@ from lmcache.integration.vllm import vllm_multi_process_adapter as adapters
 from lmcache.v1.multiprocess import native_completion
 from lmcache.v1.multiprocess.token_codec import pack_token_ids
 
-from kvferry.bench.dispatcher import Handlers, Submit
-from kvferry.bench.rig import Cache, Prompt
+from kvferry.cli.benchmarks.dispatcher import Handlers, Submit
+from kvferry.cli.benchmarks.rig import Cache, Prompt
+from kvferry.cli.launcher.synthetic import SyntheticKv
 from kvferry.config import Config, ModelConfig
 from kvferry.errors import Unavailable
-from kvferry.launcher.synthetic import SyntheticKv
 
 PATIENCE = 120.0
 SETTINGS = {

@@ -15,7 +15,7 @@ import psutil
 from chart import draw
 from tables import Results, Run, judge, rewrite
 
-from kvferry.bench import SPEED_SUITES, Figure
+from kvferry.cli.benchmarks import SPEED_SUITES, Figure
 from kvferry.units import Size
 
 ROOT = Path(__file__).resolve().parent.parent

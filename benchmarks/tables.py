@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from kvferry.bench import Figure, rounded
+from kvferry.cli.benchmarks import Figure, rounded
 
 LMCACHE, COPY, RAW, IDLE = "LMCache", "contiguous copy", "raw direct I/O", "idle"
 BASELINE = ""  # whatever the `--baseline` file is called

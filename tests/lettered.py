@@ -4,8 +4,8 @@ import hashlib
 from itertools import accumulate
 
 from kvferry import Ledger
-from kvferry.cache.index import Index
-from kvferry.cache.policy import POLICIES
+from kvferry.core.index.index import Index
+from kvferry.core.index.policy import POLICIES
 
 PAGE_SIZES = {"small": 64, "large": 192}
 
@@ -20,12 +20,12 @@ class Cache:
         self.ledger = Ledger({"host": capacity})
         self.index = Index("host", self.ledger, POLICIES[policy]())
 
-    def shelf(self, model="small"):
-        return self.index.shelf(model.encode(), PAGE_SIZES[model], model)
+    def namespace(self, model="small"):
+        return self.index.namespace(model.encode(), PAGE_SIZES[model], model)
 
     def claim(self, text, model="small", start=0):
         packed = keys(text)
-        return self.index.claim(self.shelf(model), packed[start * 16 :], packed[: start * 16][-16:], "test")
+        return self.index.reserve(self.namespace(model), packed[start * 16 :], packed[: start * 16][-16:], "test")
 
     def store(self, text, model="small", start=0):
         claim = self.claim(text, model, start)
@@ -34,4 +34,4 @@ class Cache:
         return claim
 
     def lookup(self, text, model="small"):
-        return self.index.lookup(self.shelf(model), keys(text))
+        return self.index.lookup(self.namespace(model), keys(text))

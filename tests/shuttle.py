@@ -1,4 +1,4 @@
-"""A `Ferry` with a pool of its own, and the layouts that CUDA tests run it on."""
+"""A `CopyEngine` with a pool of its own, and the layouts that CUDA tests run it on."""
 
 import os
 import random
@@ -11,9 +11,9 @@ from itertools import count
 import torch
 
 from kvferry.device import trial
-from kvferry.device.ferry import Ferry
+from kvferry.device.copy_engine import CopyEngine
+from kvferry.device.host_pool import PoolMapping, create_pool
 from kvferry.device.layout import Layout
-from kvferry.memory.pool import PoolMapping, create_pool
 from support import WAIT
 
 METHODS = [trial.Method(staged, batched) for staged in (False, True) for batched in (False, True)]
@@ -49,7 +49,7 @@ class Shuttle:
         self.shard_size = layout.geometry.shard_size
         self._tasks, self._results = count(), defaultdict(Future)
         report = lambda task, succeeded: self._results[task].set_result(succeeded)  # noqa: E731
-        self.ferry = stack.enter_context(closing(Ferry(layout, self.pool, 0, report)))
+        self.ferry = stack.enter_context(closing(CopyEngine(layout, self.pool, 0, report)))
 
     def move(self, blocks, pages, *, to_host):
         """A future of whether it succeeded. `pages` are numbers, not offsets."""

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 import kvferry
+from kvferry.cli.launcher.synthetic import SyntheticKv
 from kvferry.config import ModelConfig
-from kvferry.launcher.synthetic import SyntheticKv
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"

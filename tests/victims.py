@@ -1,7 +1,7 @@
 """Child processes for tests to kill or stop."""
 
 import kvferry
-from kvferry.launcher.synthetic import SyntheticKv
+from kvferry.cli.launcher.synthetic import SyntheticKv
 from support import SMALL, prompt
 
 

@@ -6,20 +6,24 @@ Names are imported on first use, so that the coordinator and the light commands 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
-    from kvferry.admin import Admin as Admin
-    from kvferry.buffers.owner import BufferOwner as BufferOwner
-    from kvferry.buffers.reader import borrow_buffer as borrow_buffer
-    from kvferry.buffers.reader import read_buffer as read_buffer
-    from kvferry.buffers.segment import BufferHandle as BufferHandle
-    from kvferry.cache.keys import Keys as Keys
-    from kvferry.client import Client as Client
+    from kvferry.client.admin import Admin as Admin
+    from kvferry.client.buffers.owner import BufferOwner as BufferOwner
+    from kvferry.client.buffers.reader import borrow_buffer as borrow_buffer
+    from kvferry.client.buffers.reader import read_buffer as read_buffer
+    from kvferry.client.buffers.segment import BufferHandle as BufferHandle
+    from kvferry.client.client import Client as Client
+    from kvferry.client.coordinator import Coordinator as Coordinator
+    from kvferry.client.coordinator import ensure_coordinator as ensure_coordinator
+    from kvferry.client.group import Group as Group
+    from kvferry.client.handoff import Handoff as Handoff
+    from kvferry.client.handoff import Ticket as Ticket
+    from kvferry.client.worker import Worker as Worker
     from kvferry.config import Config as Config
-    from kvferry.control.group import Group as Group
-    from kvferry.coordinator import Coordinator as Coordinator
-    from kvferry.coordinator import ensure_coordinator as ensure_coordinator
+    from kvferry.core.gate import Gate as Gate
+    from kvferry.core.ledger import Ledger as Ledger
     from kvferry.device.affinity import AffinityPool as AffinityPool
     from kvferry.device.dispatcher import Dispatcher as Dispatcher
     from kvferry.errors import AddressInUse as AddressInUse
@@ -32,43 +36,39 @@ if TYPE_CHECKING:
     from kvferry.errors import StaleHandle as StaleHandle
     from kvferry.errors import TimedOut as TimedOut
     from kvferry.errors import Unavailable as Unavailable
-    from kvferry.handoff import Handoff as Handoff
-    from kvferry.handoff import Ticket as Ticket
-    from kvferry.memory.gate import Gate as Gate
-    from kvferry.memory.ledger import Ledger as Ledger
-    from kvferry.replica import Replica as Replica
-    from kvferry.worker import Worker as Worker
+    from kvferry.protocol.keys import Keys as Keys
+    from kvferry.protocol.replica import Replica as Replica
 
 _HOMES = {
     "AddressInUse": "errors",
-    "Admin": "admin",
+    "Admin": "client.admin",
     "AffinityPool": "device.affinity",
     "AlreadyRead": "errors",
-    "BufferHandle": "buffers.segment",
-    "BufferOwner": "buffers.owner",
-    "Client": "client",
+    "BufferHandle": "client.buffers.segment",
+    "BufferOwner": "client.buffers.owner",
+    "Client": "client.client",
     "Config": "config",
     "ConfigError": "errors",
-    "Coordinator": "coordinator",
+    "Coordinator": "client.coordinator",
     "DamagedBuffer": "errors",
     "Dispatcher": "device.dispatcher",
-    "Gate": "memory.gate",
-    "Group": "control.group",
-    "Handoff": "handoff",
+    "Gate": "core.gate",
+    "Group": "client.group",
+    "Handoff": "client.handoff",
     "HandoffFailed": "errors",
-    "Keys": "cache.keys",
-    "Ledger": "memory.ledger",
+    "Keys": "protocol.keys",
+    "Ledger": "core.ledger",
     "Overloaded": "errors",
     "Refused": "errors",
-    "Replica": "replica",
+    "Replica": "protocol.replica",
     "StaleHandle": "errors",
-    "Ticket": "handoff",
+    "Ticket": "client.handoff",
     "TimedOut": "errors",
     "Unavailable": "errors",
-    "Worker": "worker",
-    "borrow_buffer": "buffers.reader",
-    "ensure_coordinator": "coordinator",
-    "read_buffer": "buffers.reader",
+    "Worker": "client.worker",
+    "borrow_buffer": "client.buffers.reader",
+    "ensure_coordinator": "client.coordinator",
+    "read_buffer": "client.buffers.reader",
 }
 __all__ = list(_HOMES)
 

@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, field
 
-from kvferry.cache.policy import DEFAULT_POLICY, POLICIES
-from kvferry.control.masks import MAX_RANKS
+from kvferry.core.index.policy import DEFAULT_POLICY, POLICIES
 from kvferry.errors import ConfigError
+from kvferry.protocol.ranks import MAX_RANKS
 from kvferry.units import Size
 
 Positive = Annotated[int, Meta(ge=1)]

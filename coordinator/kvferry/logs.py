@@ -3,8 +3,8 @@
 import logging
 from typing import TYPE_CHECKING, Any
 
-from kvferry.control.masks import replica_label
-from kvferry.replica import Replica
+from kvferry.protocol.ranks import replica_label
+from kvferry.protocol.replica import Replica
 
 if TYPE_CHECKING:
     _Adapter = logging.LoggerAdapter[logging.Logger]

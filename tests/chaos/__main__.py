@@ -18,9 +18,9 @@ from msgspec.structs import replace
 import kvferry
 from chaos import actors
 from chaos.world import DP, MODEL, STALL_TIMEOUT, TP, World, context
-from kvferry.buffers.owner import SPARE_LIFETIME
-from kvferry.control.child import Child
-from kvferry.control.link import PATIENCE
+from kvferry.client.buffers.owner import SPARE_LIFETIME
+from kvferry.manager.child import Child
+from kvferry.manager.link import PATIENCE
 from support import Engine, at_rest
 
 COORDINATOR = "coordinator"

@@ -13,8 +13,8 @@ import numpy
 
 import kvferry
 from chaos.world import BLOCKS, MODEL, NOT_FILLING, TP
-from kvferry.control.link import PATIENCE
-from kvferry.device import ferry
+from kvferry.device import copy_engine
+from kvferry.manager.link import PATIENCE
 
 LOOKUP_DEADLINE = 1 + 2  # what is promised, and an allowance for a busy machine
 TRANSFER_DEADLINE = PATIENCE + 1 + 2
@@ -32,7 +32,7 @@ def act(role, world, *arguments):
 
 
 def rank(world, dp_rank, tp_rank):
-    seat, real_copy = world.seats[dp_rank], ferry.Copy
+    seat, real_copy = world.seats[dp_rank], copy_engine.Copy
 
     def copy(*arguments):
         if seat.copies_to_fail[tp_rank] > 0:
@@ -40,7 +40,7 @@ def rank(world, dp_rank, tp_rank):
             raise RuntimeError("injected")
         return real_copy(*arguments)
 
-    ferry.Copy = copy
+    copy_engine.Copy = copy
     kv = seat.kv(tp_rank)
     with kvferry.Worker(seat.replica(), tp_rank, kv.tensors, kv.block_dim) as worker:
         while True:

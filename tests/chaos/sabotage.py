@@ -1,6 +1,6 @@
 """Coordinators that each break one invariant on purpose, to show that the chaos run notices."""
 
-from kvferry.cache.index import Index
+from kvferry.core.index.index import Index
 from kvferry.server.hub import Hub
 from kvferry.server.main import serve_parent
 from kvferry.server.transfers import Transfer

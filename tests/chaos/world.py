@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 import kvferry
+from kvferry.cli.launcher.synthetic import SyntheticKv
 from kvferry.config import ModelConfig
-from kvferry.launcher.synthetic import SyntheticKv
 
 TP = DP = 2
 MODEL = ModelConfig("chaos", layers=2, kv_heads=2, head_dim=64, block_tokens=16)

@@ -9,8 +9,8 @@ import torch
 
 import standin
 import support
+from kvferry.cli.launcher.synthetic import SyntheticKv
 from kvferry.device import compute, cuda, pinning, trial
-from kvferry.launcher.synthetic import SyntheticKv
 from shuttle import STAGED, Shuttle, force, random_bytes
 from standin import BUFFER_SIZE, PIN_SIZE
 from support import eventually

@@ -11,10 +11,10 @@ import torch
 
 import support
 from kvferry import Config, Unavailable
+from kvferry.cli.launcher import rank
+from kvferry.cli.launcher.synthetic import SyntheticKv
 from kvferry.device import cuda, numa, nvrtc, pinning
 from kvferry.errors import ConfigError
-from kvferry.launcher import rank
-from kvferry.launcher.synthetic import SyntheticKv
 from shuttle import DIRECT, STAGED, Shuttle, check_round_trip, force
 from standin import A_WHILE, BUFFER_SIZE, PIN_SIZE
 from support import WAIT, Engine, eventually

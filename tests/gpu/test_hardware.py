@@ -11,9 +11,9 @@ import torch
 
 import support
 from kvferry._native import Completions, CudaStream, Gpu, Memory
+from kvferry.cli.launcher.synthetic import SyntheticKv
 from kvferry.config import ModelConfig
 from kvferry.device import cuda, pinning, trial
-from kvferry.launcher.synthetic import SyntheticKv
 from shuttle import LAYOUTS, METHODS, check_round_trip, force
 from support import WAIT, Engine, cli
 

@@ -10,7 +10,7 @@ import torch
 
 import kvferry
 from kvferry import BufferHandle, BufferOwner, borrow_buffer, read_buffer
-from kvferry.control.child import Child
+from kvferry.manager.child import Child
 from support import WAIT, eventually
 
 

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 import kvferry
-from kvferry import connection
-from kvferry.control.child import Child
-from kvferry.device import ferry
+from kvferry.client import connection
+from kvferry.device import copy_engine
+from kvferry.manager.child import Child
 from kvferry.server.clients import MAX_TRANSFERS
 from kvferry.server.ghosts import Ghost
 from kvferry.server.stores import Store
@@ -208,7 +208,7 @@ def test_drain_has_a_deadline(engine):
 def test_a_cancelled_transfer_stops_early_but_has_no_count_until_it_is_at_rest(
     coordinator, engine, monkeypatch, method
 ):
-    monkeypatch.setattr(ferry, "_PIECE_SIZE", 1)
+    monkeypatch.setattr(copy_engine, "_PIECE_SIZE", 1)
     engine.store(engine.keys(1, 20))
     gate = Gate(engine.workers[0])
     future = getattr(engine.client, method)(engine.keys(1 if method == "load" else 2, 20), range(20, 40))
@@ -240,7 +240,7 @@ def test_under_overload_stores_are_shed_and_counted_and_loads_go_first(start, st
 
 
 def test_a_long_load_does_not_hold_up_a_short_one(coordinator, stack, monkeypatch):
-    monkeypatch.setattr(ferry, "_LOAD_LANE_LIMITS", (4 * SMALL.shard_size(1), 16 * SMALL.shard_size(1)))
+    monkeypatch.setattr(copy_engine, "_LOAD_LANE_LIMITS", (4 * SMALL.shard_size(1), 16 * SMALL.shard_size(1)))
     engine = Engine(stack, coordinator.address)
     keys = engine.keys(1, 30)
     engine.store(keys)

@@ -7,7 +7,7 @@ import pytest
 
 import kvferry
 from kvferry import Group
-from kvferry.control.child import Child
+from kvferry.manager.child import Child
 from support import WAIT, eventually
 
 

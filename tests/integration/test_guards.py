@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 import kvferry
-from kvferry.control.link import Link
-from kvferry.control.tasks import MAX_PAYLOAD
-from kvferry.control.wire import MAX_FRAME
-from kvferry.protocol import MAX_KEYS
+from kvferry.core.task_list import MAX_PAYLOAD
+from kvferry.manager.link import Link
+from kvferry.manager.wire import MAX_FRAME
+from kvferry.protocol.messages import MAX_KEYS
 from support import WAIT, Engine, at_rest
 
 

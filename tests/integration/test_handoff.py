@@ -6,7 +6,7 @@ import torch
 from msgspec.structs import replace
 
 import kvferry
-from kvferry.control.child import Child
+from kvferry.manager.child import Child
 from support import PAGE, SMALL, WAIT, Engine, Gate, at_rest, eventually
 
 PARTIAL = bytes(range(16))  # stands for the key of a partial block, in filling and checking it

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from kvferry import releases
 from kvferry.cli import main
+from kvferry.engines.common import releases
 from support import ROOT
 
 

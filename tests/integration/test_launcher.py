@@ -12,8 +12,8 @@ import pytest
 
 import kvferry
 from kvferry.cli import main
-from kvferry.launcher import driver
-from kvferry.launcher.workload import make_workload
+from kvferry.cli.launcher import driver
+from kvferry.cli.launcher.workload import make_workload
 from support import ROOT, SHARED, WAIT, cli, eventually, gone, needs_shared
 
 QUICK = {

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 import kvferry
-from kvferry.launcher.synthetic import SyntheticKv
+from kvferry.cli.launcher.synthetic import SyntheticKv
 from support import SMALL, WAIT, Engine, Gate, at_rest, cli, eventually
 
 

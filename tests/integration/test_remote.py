@@ -12,7 +12,7 @@ import pytest
 import redis
 
 import kvferry
-from kvferry.control.link import Link
+from kvferry.manager.link import Link
 from support import PAGE, WAIT, Engine, at_rest, eventually
 
 SERVER = shutil.which("valkey-server") or shutil.which("redis-server")

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from kvferry.bench import OURS, SPEED_SUITES, Figure, alternate, compared, outside_code
+from kvferry.cli.benchmarks import OURS, SPEED_SUITES, Figure, alternate, compared, outside_code
 from kvferry.errors import ConfigError
 
 ROOT = Path(__file__).parents[2]

@@ -1,8 +1,8 @@
 import pytest
 
 from kvferry import Config, ConfigError
-from kvferry.control.address import HostPort, parse_address, private_folder
-from kvferry.memory.limits import headroom
+from kvferry.manager.address import HostPort, parse_address, private_folder
+from kvferry.server.limits import headroom
 from kvferry.units import Size
 from support import ROOT
 

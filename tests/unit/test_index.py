@@ -4,8 +4,8 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from kvferry.cache.keys import split
-from kvferry.cache.policy import POLICIES
+from kvferry.core.index.policy import POLICIES
+from kvferry.protocol.keys import split
 from lettered import PAGE_SIZES, Cache, keys
 
 CAPACITY = 64 * 24
@@ -63,8 +63,8 @@ class IndexMachine(RuleBasedStateMachine):
     @rule(model=models, text=prompts, start=st.sampled_from([0, 0, 1]))
     def pin(self, model, text, start):
         packed = keys(text)[start * 16 :]
-        found = self.index.lookup(self.cache.shelf(model), packed)
-        hold = self.index.pin(self.cache.shelf(model), packed)
+        found = self.index.lookup(self.cache.namespace(model), packed)
+        hold = self.index.pin(self.cache.namespace(model), packed)
         assert len(hold.pages) == found
         self.readers.append((hold, self.marks(model, hold.pages, split(packed))))
 
@@ -128,7 +128,7 @@ def test_the_least_recently_used_prompt_goes_first_and_from_its_end():
     cache = Cache(64 * 8)
     cache.store("aaaa")
     cache.store("bbbb")
-    cache.index.release(cache.index.pin(cache.shelf(), keys("aaaa")))
+    cache.index.release(cache.index.pin(cache.namespace(), keys("aaaa")))
     cache.store("ccc")
     assert [cache.lookup(text) for text in ("aaaa", "bbbb", "ccc")] == [4, 1, 3]
 
@@ -144,7 +144,7 @@ def test_a_shared_prefix_does_not_keep_the_rest_of_its_first_prompt():
 def test_pinned_blocks_are_not_evicted(policy):
     cache = Cache(64 * 4, policy)
     cache.store("aaa")
-    cache.index.pin(cache.shelf(), keys("aaa"))
+    cache.index.pin(cache.namespace(), keys("aaa"))
     assert len(cache.store("bbb").pages) == 1
     assert cache.lookup("aaa") == 3
 
@@ -160,7 +160,7 @@ def test_a_prompt_stored_in_slices_is_evicted_from_its_end(policy):
 
 def test_repeated_keys_lose_no_page():
     cache = Cache(64 * 4)
-    claim = cache.index.claim(cache.shelf(), keys("ab") * 2, b"", "test")
+    claim = cache.index.reserve(cache.namespace(), keys("ab") * 2, b"", "test")
     cache.index.commit(claim)
     cache.index.release(claim)
     assert len(cache.store("cccc").pages) == cache.index.blocks == 4

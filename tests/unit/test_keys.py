@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvferry import Keys, _native
-from kvferry.cache.keys import make_keys
-from kvferry.replica import Geometry, Terms
+from kvferry.protocol.keys import make_keys
+from kvferry.protocol.replica import Geometry, KVSpec
 
-TERMS = Terms("llama@v1", 2, 4, False)
+TERMS = KVSpec("llama@v1", 2, 4, False)
 GEOMETRY = Geometry("2 x bfloat16[2, blocks, 4, 2, 8]", 512, 64)
 NAMESPACE = TERMS.namespace(GEOMETRY)
 
@@ -45,8 +45,8 @@ def test_all_that_changes_the_bytes_changes_the_keys():
     extras = [{}, {"adapter": "x"}, {"salt": "x"}, {"salt": ""}, {"adapter": "x", "salt": "x"}]
     extras += [{"media": media} for media in ({0: "x"}, {1: "x"}, {0: "y"}, {0: "x", 1: "x"})]
     assert len({keys(**extra)[0] for extra in extras}) == len(extras)
-    terms = [Terms("llama@v2", 2, 4, False), Terms("llama@v1", 4, 4, False), Terms("llama@v1", 2, 8, False)]
-    namespaces = [other.namespace(GEOMETRY) for other in [*terms, Terms("llama@v1", 2, 4, True)]]
+    terms = [KVSpec("llama@v2", 2, 4, False), KVSpec("llama@v1", 4, 4, False), KVSpec("llama@v1", 2, 8, False)]
+    namespaces = [other.namespace(GEOMETRY) for other in [*terms, KVSpec("llama@v1", 2, 4, True)]]
     assert len({NAMESPACE, TERMS.namespace(Geometry("2 x float16[2, blocks, 4, 2, 8]", 512, 64)), *namespaces}) == 6
 
 

@@ -6,14 +6,14 @@ from types import SimpleNamespace
 import pytest
 
 from kvferry import Keys
-from kvferry.cache.misses import Misses
+from kvferry.core.index.misses import Misses
 from kvferry.server import lower
-from kvferry.tiers.base import Site, Tier
+from kvferry.tiers.base import ThreadedTier, TierContext
 from lettered import Cache, keys
 
 
-class ManualTier(Tier):
-    name, exact, patient, readers, writers = "manual", True, True, 1, 8
+class ManualTier(ThreadedTier):
+    name, indexed, waits_when_busy, readers, max_writes = "manual", True, True, 1, 8
 
     def __init__(self, site):
         super().__init__(site)
@@ -22,14 +22,14 @@ class ManualTier(Tier):
     def write(self, shelf, keys, pages, parent, since, then):
         self.writes.append(lambda: then(len(pages)))
 
-    holds = read = clear = None
+    holds = read = clear = flush = None
 
 
 @pytest.fixture
 def rig(monkeypatch):
     cache, clock = Cache(4 * 64), SimpleNamespace(now=0.0)
     monkeypatch.setattr(lower, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    site = Site(memoryview(b""), lambda action: action(), Counter(), Misses())
+    site = TierContext(memoryview(b""), lambda action: action(), Counter(), Misses())
     tier = ManualTier(site)
     yield cache, tier, lower.Lower([tier], site, cache.index, lambda: None), clock
     tier.close()

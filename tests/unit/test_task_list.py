@@ -3,8 +3,8 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from kvferry.control import tasks
-from kvferry.control.tasks import TaskList
+from kvferry.core import task_list as tasks
+from kvferry.core.task_list import TaskList
 
 FIRST = 1000
 

@@ -3,9 +3,9 @@ import gzip
 import pytest
 
 from kvferry import Config, ConfigError
-from kvferry.launcher.synthetic import SyntheticKv
-from kvferry.launcher.trace import read_trace
-from kvferry.launcher.workload import make_workload
+from kvferry.cli.launcher.synthetic import SyntheticKv
+from kvferry.cli.launcher.trace import read_trace
+from kvferry.cli.launcher.workload import make_workload
 from support import SMALL
 
 TRACE = '{"input_length": 1100, "hash_ids": [0, 1, 2]}\n{"input_length": 1024, "hash_ids": [0, 3]}\n'

@@ -13,8 +13,8 @@ import transformers
 from server import Answer, Server, prompt
 
 import kvferry
-from kvferry.control.link import Link
-from kvferry.memory.pool import PoolMapping
+from kvferry.device.host_pool import PoolMapping
+from kvferry.manager.link import Link
 from support import WAIT, at_rest, eventually
 
 pytestmark = pytest.mark.timeout(1200)

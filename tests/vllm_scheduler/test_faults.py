@@ -9,7 +9,7 @@ from driver import FULL, SLIDING, STATE, Vllm, prompt, stopped
 from vllm.config import WeightTransferConfig
 from vllm.v1.request import RequestStatus
 
-from kvferry.device.ferry import Ferry
+from kvferry.device.copy_engine import CopyEngine
 from support import at_rest, eventually
 
 PROMPT = prompt(1, 100)
@@ -124,13 +124,13 @@ def test_entries_that_vanish_after_the_lookup_are_recomputed_and_stored_again(wa
 
 
 def test_a_copy_that_fails_on_one_rank_is_recomputed(warm, monkeypatch):
-    submit, failures = Ferry.submit, [True]
+    submit, failures = CopyEngine.submit, [True]
 
     def fail_once(ferry, task, blocks, pages, to_host):
         wrong = not to_host and failures and failures.pop()
         submit(ferry, task, b"\xff" * len(blocks) if wrong else blocks, pages, to_host)
 
-    monkeypatch.setattr(Ferry, "submit", fail_once)
+    monkeypatch.setattr(CopyEngine, "submit", fail_once)
     assert_recomputed(warm, warm.add(PROMPT))
     assert warm.figures["failed_loads"] == 1
 
@@ -169,9 +169,9 @@ def test_the_coordinators_death_fails_no_request_and_its_successor_is_used(warm,
 
 
 def test_a_load_of_wrong_bytes_is_noticed_by_these_tests(warm, monkeypatch):
-    submit = Ferry.submit
+    submit = CopyEngine.submit
     monkeypatch.setattr(
-        Ferry, "submit", lambda ferry, task, blocks, pages, to_host: submit(ferry, task, b"", b"", False)
+        CopyEngine, "submit", lambda ferry, task, blocks, pages, to_host: submit(ferry, task, b"", b"", False)
     )
     with pytest.raises(AssertionError, match="wrong KV"):
         warm.generate(PROMPT)

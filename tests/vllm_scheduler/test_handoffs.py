@@ -10,7 +10,7 @@ from driver import BLOCK, FULL, MODELS, SLIDING, STATE, Vllm, image, prompt, sto
 from vllm.lora.request import LoRARequest
 from vllm.v1.request import RequestStatus
 
-from kvferry.device.ferry import Ferry
+from kvferry.device.copy_engine import CopyEngine
 from support import at_rest, eventually
 
 PROMPT = prompt(1, 100)
@@ -200,9 +200,9 @@ def test_a_prompt_larger_than_the_pool_is_finished_by_the_decode_server(start, p
 
 def test_a_failed_load_is_recomputed_and_releases_the_handoff(coordinator, pair, monkeypatch):
     producer, consumer = pair()
-    handoff, submit = hand_on(producer), Ferry.submit
+    handoff, submit = hand_on(producer), CopyEngine.submit
     monkeypatch.setattr(
-        Ferry, "submit", lambda ferry, task, blocks, *rest: submit(ferry, task, b"\xff" * len(blocks), *rest)
+        CopyEngine, "submit", lambda ferry, task, blocks, *rest: submit(ferry, task, b"\xff" * len(blocks), *rest)
     )
     assert consumer.generate(PROMPT, **handoff).hit == 0
     assert outcomes(coordinator) == {"aborted": 1}

@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 from importlib import import_module
 
-from kvferry.bench import QUICK_SUITES, SUITES, Figure
+from kvferry.cli.benchmarks import QUICK_SUITES, SUITES, Figure
 from kvferry.cli.common import Output
 from kvferry.errors import ConfigError
 
@@ -17,5 +17,5 @@ def bench(arguments: Namespace) -> None:
     figures: list[Figure] = []
     for name in SUITES if "all" in arguments.suites else arguments.suites or QUICK_SUITES:
         print(f"Measuring {name}...", file=sys.stderr)
-        figures += import_module(f"kvferry.bench.{name}").measure(arguments)
+        figures += import_module(f"kvferry.cli.benchmarks.{name}").measure(arguments)
     output.show({"figures": figures}, map(Figure.row, figures), ("", "kvferry", "Against", "", "Ratio"))

@@ -14,14 +14,15 @@ from typing import Literal
 
 import msgspec
 
-from kvferry import __version__, _native, releases
-from kvferry.admin import Admin
+from kvferry import __version__, _native
 from kvferry.cli.common import Output, load_config
+from kvferry.client.admin import Admin
 from kvferry.config import Config
-from kvferry.control.address import parse_address
+from kvferry.engines.common import releases
 from kvferry.errors import ConfigError, Refused, Unavailable
-from kvferry.memory.limits import headroom
+from kvferry.manager.address import parse_address
 from kvferry.server.hub import SPARE_MEMORY
+from kvferry.server.limits import headroom
 from kvferry.tiers.files import direct_flag
 from kvferry.units import Size
 

@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from kvferry.admin import Admin
 from kvferry.cli.common import printable
+from kvferry.client.admin import Admin
 from kvferry.errors import Unavailable
 
 _DONE = {"pause": "Paused", "resume": "Resumed", "clear": "Cleared"}

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from kvferry.cache.policy import DEFAULT_POLICY, POLICIES
 from kvferry.cli.common import Output, load_config
+from kvferry.cli.launcher.plan import DryTier, ceiling, hit_rate, prompts_of
+from kvferry.cli.launcher.trace import TRACE_BLOCK_TOKENS, read_trace
+from kvferry.core.index.policy import DEFAULT_POLICY, POLICIES
 from kvferry.errors import ConfigError, missing_extra
-from kvferry.launcher.plan import DryTier, ceiling, hit_rate, prompts_of
-from kvferry.launcher.trace import TRACE_BLOCK_TOKENS, read_trace
 from kvferry.units import Size
 
 if TYPE_CHECKING:

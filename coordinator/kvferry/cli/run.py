@@ -7,10 +7,10 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from kvferry.cli.common import Output, load_config
+from kvferry.cli.launcher import chat, driver
+from kvferry.cli.launcher.report import Report
+from kvferry.cli.launcher.workload import make_workload
 from kvferry.config import Config
-from kvferry.launcher import chat, driver
-from kvferry.launcher.report import Report
-from kvferry.launcher.workload import make_workload
 
 
 def run(arguments: Namespace) -> int:

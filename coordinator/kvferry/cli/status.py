@@ -13,10 +13,10 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from kvferry.admin import Admin
 from kvferry.cli.common import Output, console, printable, table
+from kvferry.client.admin import Admin
 from kvferry.errors import Refused, Unavailable
-from kvferry.protocol import Period, ReplicaStatus, Status
+from kvferry.protocol.messages import Period, ReplicaStatus, Status
 from kvferry.units import Size
 
 _INTERVAL = 1.0

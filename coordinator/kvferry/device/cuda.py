@@ -6,12 +6,12 @@ from contextlib import ExitStack, closing
 from kvferry._native import Completions, Copy, CudaStream, Gpu, Mark, Memory
 from kvferry.device import pinning, trial
 from kvferry.device.compute import followed_streams
+from kvferry.device.host_pool import PoolMapping
 from kvferry.device.layout import Layout
 from kvferry.device.numa import confined, cpus_near
 from kvferry.device.nvrtc import compile_kernel
 from kvferry.device.trial import Method
 from kvferry.errors import Unavailable
-from kvferry.memory.pool import PoolMapping
 
 log = logging.getLogger(__name__)
 

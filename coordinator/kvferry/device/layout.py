@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from kvferry.device.compute import follow_current_stream
-from kvferry.replica import Geometry
+from kvferry.protocol.replica import Geometry
 
 
 class Fragment(NamedTuple):

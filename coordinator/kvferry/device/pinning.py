@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from kvferry._native import Copy, Gpu
-from kvferry.memory.pool import PoolMapping
+from kvferry.device.host_pool import PoolMapping
 from kvferry.units import Size
 
 log = logging.getLogger(__name__)

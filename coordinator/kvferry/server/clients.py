@@ -3,14 +3,14 @@
 from functools import partial
 from typing import TypeVar
 
-from kvferry.cache.keys import KEY_SIZE, Keys
-from kvferry.control.calls import Call
-from kvferry.control.hosting import GroupName
-from kvferry.control.wire import Wire
 from kvferry.errors import AlreadyRead, Unavailable
-from kvferry.protocol import ID_SIZE, MAX_KEYS
-from kvferry.replica import Geometry, Terms
+from kvferry.manager.calls import Call
+from kvferry.manager.wire import Wire
+from kvferry.protocol.keys import KEY_SIZE, Keys
+from kvferry.protocol.messages import ID_SIZE, MAX_KEYS
+from kvferry.protocol.replica import Geometry, KVSpec
 from kvferry.server.couriers import Delivery, Publication
+from kvferry.server.hosting import GroupName
 from kvferry.server.hub import Hub
 from kvferry.server.loads import Load
 from kvferry.server.members import ReplicaMember
@@ -28,7 +28,7 @@ class ClientSession(ReplicaMember):
         super().__init__(hub, wire)
         self._transfers: dict[int, Transfer] = {}  # by the id of the call
 
-    def join(self, call: Call, name: GroupName, terms: Terms) -> None:
+    def join(self, call: Call, name: GroupName, terms: KVSpec) -> None:
         self.enter(self._find(name, terms, None), None)
 
     def await_ranks(self, call: Call, timeout: float) -> None:
@@ -74,7 +74,7 @@ class ClientSession(ReplicaMember):
         self.group.check_serving()
         if parcel.consumer:
             raise AlreadyRead("the handoff has already been claimed")
-        if parcel.hold is None or parcel.hold.shelf.namespace != self.group.namespace:
+        if parcel.hold is None or parcel.hold.shelf.digest != self.group.namespace:
             raise ValueError(f"the handoff was not published for the model and geometry of {self.group.label}")
         parcel.consumer = self
 

@@ -4,10 +4,10 @@ import os
 from typing import Any
 
 from kvferry.config import Config
-from kvferry.control.address import Address, HostPort
-from kvferry.control.child import Parent
-from kvferry.control.wire import Wire
 from kvferry.logs import log_as_service
+from kvferry.manager.address import Address, HostPort
+from kvferry.manager.child import Parent
+from kvferry.manager.wire import Wire
 from kvferry.server.main import serve
 
 

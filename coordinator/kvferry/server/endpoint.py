@@ -16,9 +16,9 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
 from kvferry.config import MetricsConfig
-from kvferry.control.address import HostPort
 from kvferry.errors import ConfigError
-from kvferry.protocol import Status
+from kvferry.manager.address import HostPort
+from kvferry.protocol.messages import Status
 from kvferry.server.hub import Hub
 from kvferry.server.meter import Reading
 from kvferry.server.metrics import families

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from kvferry.control.wire import Wire
+from kvferry.manager.wire import Wire
 
 # A worker hangs up only after its copies have stopped. So if its process is still there this long after, or cannot
 # be seen at all, it was not dying with a device still at work: it had drained.

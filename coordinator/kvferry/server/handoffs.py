@@ -11,11 +11,11 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kvferry.cache.index import Hold
-from kvferry.cache.keys import Keys
-from kvferry.control.calls import Call, Session
+from kvferry.core.gate import Gate
+from kvferry.core.index.index import ReadPin
 from kvferry.errors import AlreadyRead, StaleHandle
-from kvferry.memory.gate import Gate
+from kvferry.manager.calls import Call, Session
+from kvferry.protocol.keys import Keys
 
 if TYPE_CHECKING:
     from kvferry.server.hub import Hub
@@ -35,7 +35,7 @@ class Parcel:
     consumer: Session | None = None
     watcher: Call | None = None
     keys: Keys | None = None
-    hold: Hold | None = None  # once it is published
+    hold: ReadPin | None = None  # once it is published
     transfer: "Transfer | None" = None
     outcome: str = ""
 

@@ -7,20 +7,22 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
-from kvferry.cache.index import Index
-from kvferry.cache.misses import Misses
-from kvferry.cache.policy import POLICIES
 from kvferry.config import Config
-from kvferry.control.hosting import GroupName, PlainGroup
+from kvferry.core.index.index import Index
+from kvferry.core.index.misses import Misses
+from kvferry.core.index.policy import POLICIES
+from kvferry.core.ledger import Ledger
+from kvferry.core.tier import Flushed as Cleared
+from kvferry.device.host_pool import PoolMapping, create_pool
 from kvferry.errors import ConfigError
-from kvferry.memory.ledger import Ledger
-from kvferry.memory.limits import headroom
-from kvferry.memory.pool import PoolMapping, create_pool
 from kvferry.server.ghosts import Ghost
 from kvferry.server.handoffs import Handoffs
+from kvferry.server.hosting import GroupName, PlainGroup
+from kvferry.server.limits import headroom
 from kvferry.server.lower import Lower
 from kvferry.server.meter import Meter
-from kvferry.tiers.base import Cleared, Site, Tier
+from kvferry.tiers.base import ThreadedTier as Tier
+from kvferry.tiers.base import TierContext
 from kvferry.units import Size
 
 if TYPE_CHECKING:
@@ -50,7 +52,7 @@ class Hub:
         misses = Misses()
         self.index = Index("host", self.ledger, POLICIES[config.host.policy](), misses)
         mapping = PoolMapping(self.pool, populate=bool(config.disk.path or config.remote.url))
-        site = Site(mapping.buffer, post, self.counters, misses)
+        site = TierContext(mapping.buffer, post, self.counters, misses)
         self.lower = Lower(
             self._open_tiers(config, site), site, self.index, lambda: post(self.wake) if self.waiting else None
         )
@@ -114,7 +116,7 @@ class Hub:
         self.lower.tick()
         self.wake()
 
-    def _open_tiers(self, config: Config, site: Site) -> list[Tier]:
+    def _open_tiers(self, config: Config, site: TierContext) -> list[Tier]:
         """Their modules are imported only when they are used, which keeps the start quick."""
         tiers: list[Tier] = []
         if config.disk.folders:

@@ -3,10 +3,10 @@
 from functools import partial
 from typing import Any
 
-from kvferry.cache.index import Claim
-from kvferry.cache.keys import KEY_SIZE
-from kvferry.cache.runs import Shelf
-from kvferry.protocol import ID_SIZE
+from kvferry.core.index.index import WriteReservation
+from kvferry.core.index.runs import NamespaceIndex
+from kvferry.protocol.keys import KEY_SIZE
+from kvferry.protocol.messages import ID_SIZE
 from kvferry.server.lower import chunk_blocks
 from kvferry.server.transfers import Leg, Transfer
 
@@ -22,7 +22,7 @@ class Load(Transfer):
         self._ordered = 0  # blocks that the ranks have been told to copy
         self._limit = len(self.keys)  # no more than this many can be valid
         self._reading = 0
-        self._landed: list[tuple[int, Claim]] = []  # promoted chunks, pinned until they are ordered; by position
+        self._landed: list[tuple[int, WriteReservation]] = []
 
     def _plan(self) -> None:
         shelf, lower = self.replica.shelf, self.hub.lower
@@ -39,7 +39,7 @@ class Load(Transfer):
             return
         self._finish(min(self._ordered, self._limit))
 
-    def _order_ready(self, shelf: Shelf) -> None:
+    def _order_ready(self, shelf: NamespaceIndex) -> None:
         keys, start = self._rest(self._ordered), self._ordered
         if (match := shelf.match(keys)) and match.run.ready:
             hold = self.hub.index.pin(shelf, keys)
@@ -47,7 +47,7 @@ class Load(Transfer):
             self._copy(self.blocks[start * ID_SIZE : self._ordered * ID_SIZE], hold, start)
             self._release(before=self._ordered)
 
-    def _promote_ahead(self, shelf: Shelf) -> None:
+    def _promote_ahead(self, shelf: NamespaceIndex) -> None:
         index, position = self.hub.index, self._ordered
         while position < self._limit and self._reading + len(self._landed) + len(self._legs) < _WINDOW:
             if match := shelf.match(self.keys.packed, position):
@@ -58,11 +58,11 @@ class Load(Transfer):
             if tier is None:
                 return
             keys = chunk[: min(tier.holds(shelf, chunk.packed), shelf.runs.absent_prefix(chunk.packed))].packed
-            claim = index.claim(shelf, keys, chunk.parent, self.replica.label)
+            claim = index.reserve(shelf, keys, chunk.parent, self.replica.label)
             if not claim.pages and not (self._reading or self._legs):
                 # The prompt's own start may be what fills the pool. It is on the device by now, so let it go.
                 index.release(claim)
-                claim = index.claim(shelf, keys, b"", self.replica.label)
+                claim = index.reserve(shelf, keys, b"", self.replica.label)
             if not claim.pages:
                 index.release(claim)
                 return
@@ -71,7 +71,7 @@ class Load(Transfer):
             self.hub.lower.promote(tier, claim, self._rest(position), partial(self._promoted, position, claim))
             position += len(claim.pages)
 
-    def _promoted(self, position: int, claim: Claim, good: int) -> None:
+    def _promoted(self, position: int, claim: WriteReservation, good: int) -> None:
         self._reading -= 1
         if good == len(claim.pages):
             self._landed.append((position, claim))

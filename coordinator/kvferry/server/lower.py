@@ -6,12 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from kvferry.cache.index import Claim, Index
-from kvferry.cache.keys import KEY_SIZE, Keys
-from kvferry.cache.runs import Shelf
-from kvferry.memory.pages import Pages, no_pages
+from kvferry.core.index.index import Index, WriteReservation
+from kvferry.core.index.pages import Pages, no_pages
+from kvferry.core.index.runs import NamespaceIndex
+from kvferry.core.tier import Counted
+from kvferry.core.tier import Flushed as Cleared
+from kvferry.protocol.keys import KEY_SIZE, Keys
 from kvferry.server.meter import Histogram
-from kvferry.tiers.base import Cleared, Counted, Site, Tier
+from kvferry.tiers.base import ThreadedTier as Tier
+from kvferry.tiers.base import TierContext
 
 _CHUNK_SIZE = 8 << 20
 _CHUNK_BLOCKS = 512
@@ -25,7 +28,7 @@ _Action = Callable[[], object]
 class _Behind:
     """A finished store, whose pages stay pinned until its last chunk is written."""
 
-    claim: Claim
+    claim: WriteReservation
     keys: Keys
     pages: Pages
     since: float
@@ -40,14 +43,14 @@ class _Queue:
     oldest_since: float = 0.0
 
 
-def chunk_blocks(shelf: Shelf) -> int:
+def chunk_blocks(shelf: NamespaceIndex) -> int:
     return min(max(_CHUNK_SIZE // shelf.page_size, 1), _CHUNK_BLOCKS)
 
 
 class Lower:
     """`changed` is called when pages may have come free."""
 
-    def __init__(self, tiers: list[Tier], site: Site, index: Index, changed: _Action) -> None:
+    def __init__(self, tiers: list[Tier], site: TierContext, index: Index, changed: _Action) -> None:
         self.tiers = tiers
         self.lookups = Histogram()
         self._site, self._index, self._changed = site, index, changed
@@ -61,11 +64,11 @@ class Lower:
         """Whether pages are pinned by writes that can be expected to end."""
         return any(tier.available and (queue.running or queue.waiting) for tier, queue in self._queues.items())
 
-    def known(self, shelf: Shelf, keys: bytes) -> dict[str, int]:
+    def known(self, shelf: NamespaceIndex, keys: bytes) -> dict[str, int]:
         """The leading blocks that are known to be cached, counted by the tier that would serve them."""
         found = {"host": self._index.lookup(shelf, keys)}
         keys = keys[found["host"] * KEY_SIZE :]
-        while keys and (tier := self.source(shelf, keys)) and tier.exact:
+        while keys and (tier := self.source(shelf, keys)) and tier.indexed:
             below = tier.holds(shelf, keys)
             above = self._index.lookup(shelf, keys[below * KEY_SIZE :])
             found[tier.name] = found.get(tier.name, 0) + below
@@ -73,15 +76,15 @@ class Lower:
             keys = keys[(below + above) * KEY_SIZE :]
         return found
 
-    def kept(self, shelf: Shelf, keys: bytes) -> int:
+    def kept(self, shelf: NamespaceIndex, keys: bytes) -> int:
         """How many leading blocks are known to be safe in a lower tier."""
-        return max((tier.holds(shelf, keys) for tier in self.tiers if tier.exact and tier.available), default=0)
+        return max((tier.holds(shelf, keys) for tier in self.tiers if tier.indexed and tier.available), default=0)
 
-    def source(self, shelf: Shelf, keys: bytes) -> Tier | None:
+    def source(self, shelf: NamespaceIndex, keys: bytes) -> Tier | None:
         """The nearest tier that may have the first of `keys`."""
         return next((tier for tier in self.tiers if tier.available and tier.holds(shelf, keys[:KEY_SIZE])), None)
 
-    def lookup(self, shelf: Shelf, keys: bytes, then: Counted) -> None:
+    def lookup(self, shelf: NamespaceIndex, keys: bytes, then: Counted) -> None:
         started = time.monotonic()
         found = self.known(shelf, keys)
         rest = keys[sum(found.values()) * KEY_SIZE :]
@@ -104,7 +107,7 @@ class Lower:
         else:
             answer("host", 0)
 
-    def promote(self, tier: Tier, claim: Claim, keys: bytes, then: Counted) -> None:
+    def promote(self, tier: Tier, claim: WriteReservation, keys: bytes, then: Counted) -> None:
         """Fill a claim on the leading `keys`. `then` learns how many pages were good.
 
         If they all were, the claim is committed and the caller releases it. If not, it is dealt with here.
@@ -126,7 +129,7 @@ class Lower:
         ended = self._watch(tier, _IO_PATIENCE, landed, give_up, late=partial(self._index.release, claim))
         tier.read(claim.shelf, keys, claim.pages, ended)
 
-    def write_behind(self, claim: Claim, keys: Keys, since: float) -> None:
+    def write_behind(self, claim: WriteReservation, keys: Keys, since: float) -> None:
         """Take over a store's claim on `keys`, and release it when every tier has what it lacks."""
         # Not the claim's own runs: one that it rode on may have been abandoned, and stored again by someone else.
         pages = self._index.pin_more(claim, keys.packed) if self.tiers else no_pages()
@@ -134,7 +137,7 @@ class Lower:
         step, whole = chunk_blocks(claim.shelf), range(len(pages))
         for tier, queue in self._queues.items():
             # A tier that cannot tell what it has gets the new blocks only: older ones may predate another host's clear.
-            for span in [whole] if tier.exact else [whole[gap.start : gap.stop] for gap in claim.gaps]:
+            for span in [whole] if tier.indexed else [whole[gap.start : gap.stop] for gap in claim.gaps]:
                 chunks = [slice(start, min(start + step, span.stop)) for start in span[::step]]
                 behind.chunks += len(chunks)
                 queue.waiting.extend((behind, chunk) for chunk in chunks)
@@ -152,15 +155,18 @@ class Lower:
         self._pump()
 
     def clear(self, model: str | None, then: Cleared) -> None:
-        self._ask_all(lambda tier, done: tier.clear(model, done), then)
+        self._ask_all(
+            lambda tier, done: tier.clear(model, lambda got: done(got if isinstance(got, Exception) else None)), then
+        )
 
     def tick(self) -> None:
         now = time.monotonic()
-        moving = [tier for tier in self.tiers if tier.patient and self._is_moving(tier, now)]
+        moving = [tier for tier in self.tiers if tier.waits_when_busy and self._is_moving(tier, now)]
         for ended, (tier, deadline, give_up) in list(self._watched.items()):
             if now > deadline and tier not in moving and ended in self._watched:
                 del self._watched[ended]
-                tier.lose_patience()
+                tier.overdue += 1
+                tier.on_overdue()
                 give_up()
         for tier in self.tiers:
             tier.tick()
@@ -208,7 +214,7 @@ class Lower:
         for tier, queue in self._queues.items():
             if not tier.available:
                 self._drop_waiting(tier)
-            while queue.waiting and queue.running < tier.writers:
+            while queue.waiting and queue.running < tier.max_writes:
                 self._write(tier, *queue.waiting.popleft())
         self._pumping = False
         while self._flushes and not self.writing:

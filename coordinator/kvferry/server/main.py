@@ -15,13 +15,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from kvferry.config import Config
-from kvferry.control.address import Address, HostPort, SocketPath, explicit_key, parse_address, sweep_buffer_sockets
-from kvferry.control.child import Parent
-from kvferry.control.hosting import PlainMember
-from kvferry.control.manager import Manager
-from kvferry.control.switchboard import Switchboard
 from kvferry.errors import AddressInUse, ConfigError
+from kvferry.manager.address import Address, HostPort, SocketPath, explicit_key, parse_address, sweep_buffer_sockets
+from kvferry.manager.child import Parent
+from kvferry.manager.event_loop import EventLoop
+from kvferry.manager.manager import Manager
 from kvferry.server.clients import ClientSession
+from kvferry.server.hosting import PlainMember
 from kvferry.server.hub import TICK, Hub
 from kvferry.server.sessions import AdminSession, OperatorSession, WorkerSession
 
@@ -37,7 +37,7 @@ def serve(
     config: Config, ready: Callable[[Address], object], dismissed: Callable[[float], bool] = lambda _: False
 ) -> None:
     """Serve until SIGINT, SIGTERM or SIGHUP, or until `dismissed(idle_time)`. For the main thread of its process."""
-    switchboard = Switchboard()
+    switchboard = EventLoop()
     sys.setswitchinterval(0.0005)  # the tiers' threads must not keep calls waiting for the GIL
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, lambda *_: switchboard.interrupt())
@@ -75,7 +75,7 @@ def serve_parent(parent: Parent) -> None:
     serve(Config.from_builtins(parent.receive(Any)), lambda at: parent.answer(str(at)), lambda _: parent.wire.hung_up)
 
 
-def _watch(hub: Hub, config: Config, switchboard: Switchboard, stack: ExitStack) -> None:
+def _watch(hub: Hub, config: Config, switchboard: EventLoop, stack: ExitStack) -> None:
     """Their modules are imported only when they are asked for, which keeps the start quick."""
     if config.metrics.port is not None:
         from kvferry.server.endpoint import serving_metrics
@@ -87,7 +87,7 @@ def _watch(hub: Hub, config: Config, switchboard: Switchboard, stack: ExitStack)
         hub.timeline = stack.enter_context(closing(Timeline(config.coordinator.timeline)))
 
 
-def _listen(address: Address, key: bytes, switchboard: Switchboard) -> Address:
+def _listen(address: Address, key: bytes, switchboard: EventLoop) -> Address:
     try:
         return Manager(address, key).listen(switchboard)
     except OSError as error:

@@ -3,10 +3,10 @@
 import socket
 import time
 
-from kvferry.control.calls import Call
-from kvferry.control.hosting import GroupName, Member
-from kvferry.control.wire import Wire
-from kvferry.replica import Terms
+from kvferry.manager.calls import Call
+from kvferry.manager.wire import Wire
+from kvferry.protocol.replica import KVSpec
+from kvferry.server.hosting import GroupName, Member
 from kvferry.server.hub import Hub
 from kvferry.server.replicas import HostedReplica
 
@@ -20,7 +20,7 @@ class ReplicaMember(Member[HostedReplica]):
         """The Unix socket to use in place of this connection, if it is not one, and the host's clock."""
         return None if self.wire.socket.family == socket.AF_UNIX else self.hub.socket_path, time.monotonic()
 
-    def _find(self, name: GroupName, terms: Terms, rank: int | None) -> HostedReplica:
+    def _find(self, name: GroupName, terms: KVSpec, rank: int | None) -> HostedReplica:
         replica = self.find(name, terms.tp_size, rank, lambda: HostedReplica(self.hub, name, terms))
         if replica.terms != terms:
             raise ValueError(

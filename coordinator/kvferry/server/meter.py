@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from kvferry.cache.misses import REASONS
-from kvferry.protocol import Period
+from kvferry.core.index.misses import REASONS
+from kvferry.protocol.messages import Period
 
 # The buckets' upper bounds in seconds, from 1 µs to 80 s. Each is at most a third above the one before.
 BOUNDS = [float(f"{step}e{power}") for power in range(-6, 2) for step in (1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8)]

@@ -6,8 +6,8 @@ from itertools import accumulate
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from kvferry.cache.misses import REASONS
-from kvferry.protocol import Status
+from kvferry.core.index.misses import REASONS
+from kvferry.protocol.messages import Status
 from kvferry.server.handoffs import DELIVERED
 from kvferry.server.meter import BOUNDS, Reading
 

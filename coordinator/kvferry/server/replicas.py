@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from kvferry.cache.runs import Shelf
-from kvferry.control.calls import Call
-from kvferry.control.hosting import GroupName, HostedGroup
-from kvferry.control.masks import describe
-from kvferry.control.tasks import Settled
+from kvferry.core.index.runs import NamespaceIndex
+from kvferry.core.task_list import Settled
 from kvferry.errors import TimedOut, Unavailable
-from kvferry.protocol import Order
-from kvferry.replica import Geometry, Terms
+from kvferry.manager.calls import Call
+from kvferry.protocol.messages import Order
+from kvferry.protocol.ranks import describe
+from kvferry.protocol.replica import Geometry, KVSpec
+from kvferry.server.hosting import GroupName, HostedGroup
 from kvferry.server.hub import Hub
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _encode = msgspec.msgpack.Encoder().encode
 
 
 class HostedReplica(HostedGroup):
-    def __init__(self, hub: Hub, name: GroupName, terms: Terms) -> None:
+    def __init__(self, hub: Hub, name: GroupName, terms: KVSpec) -> None:
         super().__init__(name, terms.tp_size)
         if hub.timeline:
             self.tasks = hub.timeline.task_list(self)
@@ -42,8 +42,8 @@ class HostedReplica(HostedGroup):
         self._stalled_task = -1
 
     @property
-    def shelf(self) -> Shelf:
-        return self.hub.index.shelf(self.namespace, self.page_size, self.terms.model)
+    def shelf(self) -> NamespaceIndex:
+        return self.hub.index.namespace(self.namespace, self.page_size, self.terms.model)
 
     @property
     def absent(self) -> int:

@@ -7,16 +7,16 @@ from operator import or_
 
 import psutil
 
-from kvferry.control.calls import Call, Session
-from kvferry.control.hosting import GroupName
-from kvferry.control.masks import describe
-from kvferry.control.wire import Wire
+from kvferry.core.ledger import Token
 from kvferry.errors import Overloaded, TimedOut, Unavailable
-from kvferry.memory.ledger import Token
-from kvferry.protocol import Drain, Status
-from kvferry.replica import Geometry, Terms
+from kvferry.manager.calls import Call, Session
+from kvferry.manager.wire import Wire
+from kvferry.protocol.messages import Drain, Status
+from kvferry.protocol.ranks import describe
+from kvferry.protocol.replica import Geometry, KVSpec
 from kvferry.server.clients import ClientSession
 from kvferry.server.ghosts import Ghost, process_of
+from kvferry.server.hosting import GroupName
 from kvferry.server.hub import Hub
 from kvferry.server.members import ReplicaMember
 from kvferry.server.status import status_of
@@ -32,7 +32,7 @@ class WorkerSession(ReplicaMember):
     def pool(self, call: Call) -> None:
         self.wire.send_descriptor(self.hub.pool)
 
-    def join(self, call: Call, name: GroupName, terms: Terms, rank: int, geometry: Geometry, staging: int = 0) -> int:
+    def join(self, call: Call, name: GroupName, terms: KVSpec, rank: int, geometry: Geometry, staging: int = 0) -> int:
         """Returns the id of the last task that is not for this connection."""
         if geometry.shard_size < 1 or geometry.blocks < 1:
             raise ValueError(f"a rank cannot serve {geometry}")

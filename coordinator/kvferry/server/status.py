@@ -4,8 +4,8 @@ import os
 import time
 from collections.abc import Iterator
 
-from kvferry.control.masks import describe, ranks_in
-from kvferry.protocol import RankStatus, ReplicaStatus, Status, TaskStatus
+from kvferry.protocol.messages import RankStatus, ReplicaStatus, Status, TaskStatus
+from kvferry.protocol.ranks import describe, ranks_in
 from kvferry.server.hub import Hub
 from kvferry.server.meter import between
 from kvferry.server.replicas import HostedReplica
@@ -18,7 +18,10 @@ def status_of(hub: Hub) -> Status:
     tiers = {"host": True} | {tier.name: tier.available for tier in hub.lower.tiers}
     gate, now = hub.handoffs.gate, hub.meter.read()
     problems = [problem for replica in replicas for problem in _problems(replica)]
-    problems += [f"the {tier} tier is unavailable; the log says why" for tier in tiers if not tiers[tier]]
+    for tier in hub.lower.tiers:
+        if tier.problem or not tier.available:
+            state = "" if tier.available else " is unavailable"
+            problems.append(f"the {tier.name} tier{state}: {tier.problem or 'the log says why'}")
     problems += [f"{models} paused; `kvferry resume` carries on" for models in _paused(hub.paused)]
     if gate.held >= gate.capacity:
         problems.append("the gate is full, so new handoffs are refused; add decode replicas, or raise handoff.capacity")

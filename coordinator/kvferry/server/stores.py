@@ -1,7 +1,7 @@
 """A store: copies the blocks that are neither cached nor on their way, and rides on the stores that bring the rest."""
 
-from kvferry.cache.index import Claim
-from kvferry.protocol import ID_SIZE
+from kvferry.core.index.index import WriteReservation
+from kvferry.protocol.messages import ID_SIZE
 from kvferry.server.transfers import Leg, Transfer
 
 _RIDER_PATIENCE = 2.0  # for blocks that another store is copying, whose replica may have stalled
@@ -12,7 +12,7 @@ class Store(Transfer):
     """Works in rounds, of one claim each. One is enough, unless the pool is full or a store that it rode on fails."""
 
     to_host = True
-    _claim: Claim | None = None
+    _claim: WriteReservation | None = None
     _start = 0  # blocks before this are left to the disk, because the prompt is larger than the pool
     _failed = False
 
@@ -46,10 +46,10 @@ class Store(Transfer):
         else:
             self._finish_with(cached)
 
-    def _begin_round(self) -> Claim:
+    def _begin_round(self) -> WriteReservation:
         keys, blocks = self.keys[self._start :], self.blocks[self._start * ID_SIZE :]
         parent = b"" if self._start else keys.parent  # a parent would keep all the blocks before it in the pool
-        self._claim = claim = self.hub.index.claim(self.replica.shelf, keys.packed, parent, self.replica.label)
+        self._claim = claim = self.hub.index.reserve(self.replica.shelf, keys.packed, parent, self.replica.label)
         if claim.pages:
             self._copy(b"".join(blocks[gap.start * ID_SIZE : gap.stop * ID_SIZE] for gap in claim.gaps), claim, 0)
         return claim

@@ -15,10 +15,10 @@ from pathlib import Path
 
 import msgspec
 
-from kvferry.control.hosting import HostedGroup
-from kvferry.control.tasks import Settled, TaskList
+from kvferry.core.task_list import Settled, TaskList
 from kvferry.errors import ConfigError
-from kvferry.protocol import ID_SIZE, Move, Order
+from kvferry.protocol.messages import ID_SIZE, Move, Order
+from kvferry.server.hosting import HostedGroup
 
 log = logging.getLogger(__name__)
 

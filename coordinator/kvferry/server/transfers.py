@@ -11,11 +11,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvferry.cache.index import Hold
-from kvferry.cache.keys import Keys
-from kvferry.control.calls import Call
+from kvferry.core.index.index import ReadPin
 from kvferry.errors import Unavailable
-from kvferry.protocol import Cancel, Move
+from kvferry.manager.calls import Call
+from kvferry.protocol.keys import Keys
+from kvferry.protocol.messages import Cancel, Move
 from kvferry.server.replicas import HostedReplica
 
 
@@ -24,7 +24,7 @@ class Leg:
     """One task of a transfer."""
 
     transfer: "Transfer"
-    hold: Hold
+    hold: ReadPin
     start: int  # its first block's position in the transfer
 
     @property
@@ -105,7 +105,7 @@ class Transfer:
     def _give_up(self) -> None:
         """The copies under way will count for nothing."""
 
-    def _copy(self, blocks: bytes, hold: Hold, start: int) -> None:
+    def _copy(self, blocks: bytes, hold: ReadPin, start: int) -> None:
         task = self.replica.tasks.next_id
         self._legs[task] = self.replica.copying[task] = Leg(self, hold, start)
         self.hub.waiting.pop(self, None)

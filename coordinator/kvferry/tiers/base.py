@@ -1,7 +1,6 @@
-"""What a tier below the host pool must do."""
+"""What the real tiers share: threads for their I/O, checksums, and the reporting of failures."""
 
 import logging
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
@@ -11,22 +10,19 @@ from typing import TypeVar
 
 import xxhash
 
-from kvferry.cache.misses import Misses
-from kvferry.cache.runs import Shelf
+from kvferry.core.index.misses import Misses
+from kvferry.core.index.runs import NamespaceIndex
+from kvferry.core.tier import Tier
 from kvferry.device.affinity import AffinityPool
-from kvferry.memory.pages import Pages
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _OTHER_THREADS = 8  # for small operations, which must not queue behind pages
 
-Counted = Callable[[int], object]
-Cleared = Callable[[Exception | None], object]
-
 
 @dataclass(frozen=True)
-class Site:
+class TierContext:
     """What a tier gets from the coordinator."""
 
     pool: memoryview
@@ -40,61 +36,23 @@ def checksum(identity: bytes, page: memoryview) -> int:
     return xxhash.xxh3_64_intdigest(page, seed=xxhash.xxh3_64_intdigest(identity))
 
 
-class Tier(ABC):
-    """Moves whole pages between the host pool and somewhere slower.
+class ThreadedTier(Tier):
+    """A tier whose I/O runs on threads of its own. All else runs on the core's thread."""
 
-    Methods are called on the coordinator's thread and return at once. Each calls its `then` exactly once, on that
-    thread, when the pool's pages are no longer touched. `shelf` is the host index's, and says whose pages they are.
-    """
-
-    name: str
-    exact: bool  # whether `holds` knows, or only hopes
-    patient: bool  # whether a long queue is waited for while it moves, or is a reason to bypass the tier
     readers: int
-    writers: int
+    max_writes: int
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: TierContext) -> None:
         self.site = site
-        self.overdue = 0  # operations that are past their deadline and still running
-        self._threads = AffinityPool(self.readers + self.writers + _OTHER_THREADS, f"kvferry-{self.name}")
+        self._threads = AffinityPool(self.readers + self.max_writes + _OTHER_THREADS, f"kvferry-{self.name}")
         self._reader = cycle([("read", number) for number in range(self.readers)])
-        self._writer = cycle([("write", number) for number in range(self.writers)])
+        self._writer = cycle([("write", number) for number in range(self.max_writes)])
         self._complaint = ""
 
-    @property
-    def available(self) -> bool:
-        return not self.overdue
-
-    @abstractmethod
-    def holds(self, shelf: Shelf, keys: bytes) -> int:
-        """How many leading blocks are worth trying to read."""
-
-    def count(self, shelf: Shelf, keys: bytes, then: Counted) -> None:
-        """Find out how many leading blocks it has."""
-        then(self.holds(shelf, keys))
-
-    @abstractmethod
-    def read(self, shelf: Shelf, keys: bytes, pages: Pages, then: Counted) -> None:
-        """Fill `pages`, and say how many leading ones passed their checksums. `keys` goes on to the prompt's end."""
-
-    @abstractmethod
-    def write(self, shelf: Shelf, keys: bytes, pages: Pages, parent: bytes, since: float, then: Counted) -> None:
-        """Keep `pages`, whose store was submitted at `since`, and say how many were written."""
-
-    @abstractmethod
-    def clear(self, model: str | None, then: Cleared) -> None:
-        """Stop serving the model's pages at once, and say when that is durable."""
-
-    def flush(self, then: Cleared) -> None:
-        """Say when what has been written is durable."""
-        then(None)
-
-    def lose_patience(self) -> None:
-        """An operation has passed its deadline."""
-        self.overdue += 1
+    def on_overdue(self) -> None:
         self._complain("an operation is overdue")
 
-    def tick(self) -> None:  # noqa: B027
+    def tick(self) -> None:
         """Called a few times a second."""
 
     def close(self) -> None:
@@ -116,5 +74,5 @@ class Tier(ABC):
             self._complaint = str(problem)
             log.warning("the %s tier: %s", self.name, problem)
 
-    def _page(self, shelf: Shelf, page: int) -> memoryview:
+    def _page(self, shelf: NamespaceIndex, page: int) -> memoryview:
         return self.site.pool[page : page + shelf.page_size]

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 import numpy
 from numpy.typing import NDArray
 
-from kvferry.cache.index import Index
-from kvferry.cache.keys import KEY_SIZE
-from kvferry.cache.misses import Misses
-from kvferry.cache.policy import Lru
-from kvferry.cache.runs import Shelf
-from kvferry.memory.ledger import Ledger
-from kvferry.memory.pages import PageAllocator, Pages
+from kvferry.core.index.index import Index
+from kvferry.core.index.misses import Misses
+from kvferry.core.index.pages import PageAllocator, Pages
+from kvferry.core.index.policy import Lru
+from kvferry.core.index.runs import NamespaceIndex
+from kvferry.core.ledger import Ledger
+from kvferry.protocol.keys import KEY_SIZE
 from kvferry.tiers.files import ENTRY, Entries, Files
 
 _NO_PARENT = bytes(KEY_SIZE)
@@ -28,24 +28,24 @@ class Catalogue(Index):
         self._serial = 1
         self._restore(files)
 
-    def shelf_named(self, name: bytes, slot_size: int) -> Shelf:
-        return self.shelf(name + slot_size.to_bytes(8, "little"), slot_size, name[8:].hex())
+    def shelf_named(self, name: bytes, slot_size: int) -> NamespaceIndex:
+        return self.namespace(name + slot_size.to_bytes(8, "little"), slot_size, name[8:].hex())
 
     def checksums(self, slot_size: int) -> NDArray[numpy.uint64]:
         if slot_size not in self._checksums:
             self._checksums[slot_size] = numpy.zeros(self.capacity // slot_size, numpy.uint64)
         return self._checksums[slot_size]
 
-    def new_entries(self, shelf: Shelf, keys: bytes, parents: bytes) -> Entries:
+    def new_entries(self, shelf: NamespaceIndex, keys: bytes, parents: bytes) -> Entries:
         """All but the checksums. Serials rise, so the tables keep the order in which blocks came."""
         entries = numpy.zeros(len(keys) // KEY_SIZE, ENTRY)
         entries["key"], entries["parent"] = numpy.frombuffer(keys, "V16"), numpy.frombuffer(parents, "V16")
-        entries["shelf"] = numpy.frombuffer(shelf.namespace, "<u8", 2)
+        entries["shelf"] = numpy.frombuffer(shelf.digest, "<u8", 2)
         entries["serial"] = numpy.arange(self._serial, self._serial + len(entries))
         self._serial += len(entries)
         return entries
 
-    def forget(self, shelf: Shelf, keys: bytes) -> Pages:
+    def forget(self, shelf: NamespaceIndex, keys: bytes) -> Pages:
         """Stop finding the leading run of `keys`, and return its slots. They are reused when they are evicted."""
         slots = array("q")
         while (match := shelf.match(keys, len(slots))) and match.run.ready:
@@ -74,7 +74,7 @@ class Catalogue(Index):
             size, head = int(sizes[run.start]), entries[run.start]
             self._allocator.give(size, array("q", offsets[run].tobytes()))
             shelf, parent = self.shelf_named(head["shelf"].tobytes(), size), head["parent"].tobytes()
-            claim = self.claim(shelf, entries["key"][run].tobytes(), b"" if parent == _NO_PARENT else parent, "disk")
+            claim = self.reserve(shelf, entries["key"][run].tobytes(), b"" if parent == _NO_PARENT else parent, "disk")
             self.commit(claim)
             self.release(claim)
         starts = numpy.append(0, numpy.sort(offsets + sizes))

@@ -8,13 +8,14 @@ from functools import lru_cache, partial
 
 import numpy
 
-from kvferry.cache.index import Claim
-from kvferry.cache.keys import KEY_SIZE, split
-from kvferry.cache.policy import Lru
-from kvferry.cache.runs import Shelf
-from kvferry.memory.ledger import Ledger
-from kvferry.memory.pages import Pages
-from kvferry.tiers.base import Cleared, Counted, Site, Tier, checksum
+from kvferry.core.index.index import WriteReservation
+from kvferry.core.index.pages import Pages
+from kvferry.core.index.policy import Lru
+from kvferry.core.index.runs import NamespaceIndex
+from kvferry.core.ledger import Ledger
+from kvferry.core.tier import Cleared, Counted, Flushed
+from kvferry.protocol.keys import KEY_SIZE, split
+from kvferry.tiers.base import ThreadedTier, TierContext, checksum
 from kvferry.tiers.catalogue import Catalogue
 from kvferry.tiers.files import ENTRY, SECTOR, Entries, Files
 
@@ -26,21 +27,21 @@ def _model_tag(model: str) -> bytes:
     return hashlib.sha256(model.encode()).digest()[:8]
 
 
-class DiskTier(Tier):
+class DiskTier(ThreadedTier):
     name = "disk"
-    exact = patient = True
+    indexed = waits_when_busy = True
 
-    def __init__(self, site: Site, folders: Sequence[str], size: int, ledger: Ledger, policy: Lru) -> None:
-        self.readers = self.writers = 4 * len(folders)
+    def __init__(self, site: TierContext, folders: Sequence[str], size: int, ledger: Ledger, policy: Lru) -> None:
+        self.readers = self.max_writes = 4 * len(folders)
         super().__init__(site)
         self._files = Files(folders, size)
         ledger.add_pool(self.name, self._files.capacity)
         self.index = Catalogue(self._files, ledger, policy, site.misses)
 
-    def holds(self, shelf: Shelf, keys: bytes) -> int:
+    def holds(self, shelf: NamespaceIndex, keys: bytes) -> int:
         return self.index.lookup(self._shelf(shelf), keys)
 
-    def read(self, shelf: Shelf, keys: bytes, pages: Pages, then: Counted) -> None:
+    def read(self, shelf: NamespaceIndex, keys: bytes, pages: Pages, then: Counted) -> None:
         hold = self.index.pin(self._shelf(shelf), keys[: len(pages) * KEY_SIZE])
         slots, size = hold.pages, hold.shelf.page_size
         expected = self.index.checksums(size)[numpy.array(slots, numpy.int64) // size].tolist()
@@ -64,8 +65,10 @@ class DiskTier(Tier):
 
         self._run(next(self._reader), fetch, fetched)
 
-    def write(self, shelf: Shelf, keys: bytes, pages: Pages, parent: bytes, since: float, then: Counted) -> None:
-        claim = self.index.claim(self._shelf(shelf), keys, parent, "write-behind")
+    def write(
+        self, shelf: NamespaceIndex, keys: bytes, pages: Pages, parent: bytes, since: float, then: Counted
+    ) -> None:
+        claim = self.index.reserve(self._shelf(shelf), keys, parent, "write-behind")
         if not claim.pages:
             self.index.release(claim)
             then(0)
@@ -94,7 +97,7 @@ class DiskTier(Tier):
 
         self._run(_TABLES, strike_out, then)
 
-    def flush(self, then: Cleared) -> None:
+    def flush(self, then: Flushed) -> None:
         self._run(_TABLES, self._files.sync, then)
 
     def close(self) -> None:
@@ -103,15 +106,15 @@ class DiskTier(Tier):
             self._files.sync()
         self._files.close()
 
-    def _shelf(self, shelf: Shelf) -> Shelf:
+    def _shelf(self, shelf: NamespaceIndex) -> NamespaceIndex:
         slot_size = -(-shelf.page_size // SECTOR) * SECTOR
-        return self.index.shelf_named(shelf.namespace[:8] + _model_tag(shelf.model), slot_size)
+        return self.index.shelf_named(shelf.digest[:8] + _model_tag(shelf.model), slot_size)
 
-    def _checksums(self, shelf: Shelf, keys: bytes, pages: Sequence[int]) -> list[int]:
+    def _checksums(self, shelf: NamespaceIndex, keys: bytes, pages: Sequence[int]) -> list[int]:
         pairs = zip(split(keys[: len(pages) * KEY_SIZE]), pages, strict=True)
-        return [checksum(shelf.namespace + key, self._page(shelf, page)) for key, page in pairs]
+        return [checksum(shelf.digest + key, self._page(shelf, page)) for key, page in pairs]
 
-    def _transfer(self, shelf: Shelf, pages: Sequence[int], slots: Pages, *, write: bool) -> None:
+    def _transfer(self, shelf: NamespaceIndex, pages: Sequence[int], slots: Pages, *, write: bool) -> None:
         views = [self._page(shelf, page) for page in pages]
         padding = -shelf.page_size % SECTOR
         if not padding or not pages:
@@ -129,7 +132,7 @@ class DiskTier(Tier):
             for view, slot in () if write else zip(views, padded, strict=True):
                 view[:] = slot[:-padding]
 
-    def _written(self, claim: Claim, entries: Entries, then: Counted, failure: Exception | None) -> None:
+    def _written(self, claim: WriteReservation, entries: Entries, then: Counted, failure: Exception | None) -> None:
         size, written = claim.shelf.page_size, not failure and not claim.shelf.cleared
         if failure:
             self._complain(failure)
@@ -140,7 +143,7 @@ class DiskTier(Tier):
         self.index.release(claim)
         then(len(entries) if written else 0)
 
-    def _condemn(self, shelf: Shelf, keys: bytes) -> None:
+    def _condemn(self, shelf: NamespaceIndex, keys: bytes) -> None:
         """Damage seldom stops at one page, so the rest of the prompt goes too, and storing it again repairs it all."""
         slots = self.index.forget(shelf, keys)
         self.site.counters["corrupt_blocks"] += len(slots)

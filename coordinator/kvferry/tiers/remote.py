@@ -16,11 +16,12 @@ from itertools import cycle, takewhile
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from kvferry.cache.keys import KEY_SIZE, split
-from kvferry.cache.runs import Shelf
+from kvferry.core.index.pages import Pages
+from kvferry.core.index.runs import NamespaceIndex
+from kvferry.core.tier import Cleared, Counted, Flushed
 from kvferry.errors import ConfigError, missing_extra
-from kvferry.memory.pages import Pages
-from kvferry.tiers.base import Cleared, Counted, Site, Tier, checksum
+from kvferry.protocol.keys import KEY_SIZE, split
+from kvferry.tiers.base import ThreadedTier, TierContext, checksum
 
 try:
     import redis
@@ -41,12 +42,12 @@ _TOKEN_LIFETIME = 10**12  # milliseconds; what is left of it tells a token's age
 _CONTROL = "control"
 
 
-class RemoteTier(Tier):
+class RemoteTier(ThreadedTier):
     name = "remote"
-    exact = patient = False
-    readers, writers = 3, 2
+    indexed = waits_when_busy = False
+    readers, max_writes = 3, 2
 
-    def __init__(self, site: Site, url: str) -> None:
+    def __init__(self, site: TierContext, url: str) -> None:
         super().__init__(site)
         self._url = url.replace("valkey", "redis", 1) if url.startswith("valkey") else url
         _keep_freed_memory()
@@ -70,10 +71,10 @@ class RemoteTier(Tier):
     def available(self) -> bool:
         return self._up and not self._unsent_clears and super().available
 
-    def holds(self, shelf: Shelf, keys: bytes) -> int:
+    def holds(self, shelf: NamespaceIndex, keys: bytes) -> int:
         return len(keys) // KEY_SIZE
 
-    def count(self, shelf: Shelf, keys: bytes, then: Counted) -> None:
+    def count(self, shelf: NamespaceIndex, keys: bytes, then: Counted) -> None:
         def ask() -> int:
             prefix, found = self._prefix(shelf)[0], 0
             batch = 1  # most lookups end in a miss, so ask for little at first
@@ -85,7 +86,7 @@ class RemoteTier(Tier):
 
         self._try(next(self._asker), ask, then, 0)
 
-    def read(self, shelf: Shelf, keys: bytes, pages: Pages, then: Counted) -> None:
+    def read(self, shelf: NamespaceIndex, keys: bytes, pages: Pages, then: Counted) -> None:
         def fetch() -> tuple[int, bool]:
             names = self._names(self._prefix(shelf)[0], keys[: len(pages) * KEY_SIZE])
             values = self._each("get", names)
@@ -109,7 +110,9 @@ class RemoteTier(Tier):
 
         self._try(next(self._reader), fetch, fetched, (0, False))
 
-    def write(self, shelf: Shelf, keys: bytes, pages: Pages, parent: bytes, since: float, then: Counted) -> None:
+    def write(
+        self, shelf: NamespaceIndex, keys: bytes, pages: Pages, parent: bytes, since: float, then: Counted
+    ) -> None:
         def put() -> int:
             prefix, cleared_at = self._prefix(shelf)
             if since < cleared_at or shelf.cleared:
@@ -138,8 +141,11 @@ class RemoteTier(Tier):
         self._clearing += 1
         self._run(_CONTROL, partial(self._probe, [model]), sent)
 
-    def lose_patience(self) -> None:
-        super().lose_patience()
+    def flush(self, then: Flushed) -> None:
+        self.site.post(partial(then, None))
+
+    def on_overdue(self) -> None:
+        super().on_overdue()
         self._up = False
 
     def tick(self) -> None:
@@ -180,7 +186,7 @@ class RemoteTier(Tier):
         self._client.ping()
         return time.monotonic() - started < _HEALTHY_PING
 
-    def _prefix(self, shelf: Shelf) -> tuple[bytes, float]:
+    def _prefix(self, shelf: NamespaceIndex) -> tuple[bytes, float]:
         """What the shelf's names start with now, and when on this host's clock it was last cleared."""
         pipeline, asked = self._client.pipeline(transaction=False), time.monotonic()
         for name in _token_name(None), _token_name(shelf.model):
@@ -193,7 +199,7 @@ class RemoteTier(Tier):
         ages = [
             (_TOKEN_LIFETIME - left + 1) / 1000 for token, left in zip(tokens, lives, strict=True) if len(token) > 16
         ]
-        digest = hashlib.sha256(b"/".join([*tokens, shelf.namespace])).hexdigest()[:32]
+        digest = hashlib.sha256(b"/".join([*tokens, shelf.digest])).hexdigest()[:32]
         return _PREFIX + digest.encode() + b":", asked - min(ages, default=math.inf)
 
     def _names(self, prefix: bytes, keys: bytes) -> list[bytes]:

@@ -11,7 +11,7 @@ import sglang
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 from sglang.srt.runtime_context import get_context, get_lora, get_model, get_serving, get_spec
 
-from kvferry.engines.checkpoints import identify_files
+from kvferry.engines.common.checkpoints import identify_files
 
 log = logging.getLogger(__name__)
 

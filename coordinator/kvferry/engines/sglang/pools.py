@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from kvferry.cache.keys import KEY_SIZE, Keys
 from kvferry.config import Config
-from kvferry.engines.port import Port
+from kvferry.engines.common.blocking_cache import BlockingCache
 from kvferry.errors import ConfigError
+from kvferry.protocol.keys import KEY_SIZE, Keys
 
 
 class Pool:
@@ -22,7 +22,7 @@ class Pool:
         form = type(host_pool).__name__, host_pool.layout, host_pool.dtype, host_pool.storage_format_tag
         layers = getattr(host_pool, "start_layer", None), getattr(host_pool, "end_layer", None)
         self._scope = hashlib.sha256(repr((scope, form, layers)).encode()).digest()
-        self._port = Port(config, model, _views(host_pool), 0, self._page_size)
+        self._port = BlockingCache(config, model, _views(host_pool), 0, self._page_size)
 
     def lookup(self, hashes: Sequence[str]) -> int:
         return self._port.client.lookup(self._keys(hashes))

@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolName, PoolTransferResult
 
-from kvferry.admin import Admin
-from kvferry.engines.options import config_from
+from kvferry.client.admin import Admin
+from kvferry.engines.common.options import config_from
 from kvferry.engines.sglang.identity import identify_model, watch_weights, weight_updates
 from kvferry.engines.sglang.pools import Pool
 from kvferry.errors import ConfigError

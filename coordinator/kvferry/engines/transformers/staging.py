@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from kvferry.cache.keys import Keys
 from kvferry.config import Config
-from kvferry.engines.port import Port
+from kvferry.engines.common.blocking_cache import BlockingCache
+from kvferry.protocol.keys import Keys
 
 _STAGING_SIZE = 64 << 20
 
@@ -42,7 +42,7 @@ class Staging:
                 for heads, width, dtype, _ in self.form
             ]
         blocks = [tensor.view(len(tensor), self._room, tokens, -1) for tensor in self._tensors]
-        self.port = Port(config, model, blocks, 1, tokens)
+        self.port = BlockingCache(config, model, blocks, 1, tokens)
 
     def load(self, keys: Keys) -> list[torch.Tensor]:
         """The KV of the leading blocks that are cached, which may be of no tokens."""

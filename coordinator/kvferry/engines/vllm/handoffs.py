@@ -18,13 +18,13 @@ from typing import Annotated, Any
 import msgspec
 from vllm.v1.request import RequestStatus
 
+from kvferry.client.handoff import Handoff, Ticket
 from kvferry.engines.vllm.identity import digest
 from kvferry.engines.vllm.parts import Part
 from kvferry.engines.vllm.settings import may_store
 from kvferry.engines.vllm.stores import Stores
 from kvferry.errors import Overloaded, Unavailable
-from kvferry.handoff import Handoff, Ticket
-from kvferry.protocol import MAX_KEYS
+from kvferry.protocol.messages import MAX_KEYS
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import vllm
 
-from kvferry.engines.checkpoints import identify_files
+from kvferry.engines.common.checkpoints import identify_files
 from kvferry.engines.vllm.versions import configured_at
 
 log = logging.getLogger(__name__)

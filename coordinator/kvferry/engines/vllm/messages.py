@@ -9,7 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from kvferry.replica import Replica
+from kvferry.protocol.replica import Replica
 
 Seat = tuple[int, int]  # pipeline stage, tensor-parallel rank
 

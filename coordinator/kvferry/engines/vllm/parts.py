@@ -9,10 +9,10 @@ from typing import Any
 
 from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys
 
-from kvferry.cache.keys import KEY_SIZE, Keys
-from kvferry.client import Client
+from kvferry.client.client import Client
 from kvferry.engines.vllm.messages import Offer
 from kvferry.engines.vllm.settings import refusal
+from kvferry.protocol.keys import KEY_SIZE, Keys
 
 _STATES = "MambaManager"
 _KNOWN_MANAGERS = {"FullAttentionManager", "SlidingWindowManager", "ChunkedLocalAttentionManager", _STATES}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from vllm.v1.request import RequestStatus
 
-from kvferry.admin import Admin
+from kvferry.client.admin import Admin
 from kvferry.engines.vllm.handoffs import Handoffs
 from kvferry.engines.vllm.identity import digest, identify_adapter, identify_model
 from kvferry.engines.vllm.messages import Greeting, Orders, Seat

@@ -9,14 +9,14 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from vllm.v1.kv_cache_interface import group_kernel_blocks
 
+from kvferry.client.coordinator import ensure_coordinator
+from kvferry.client.worker import Worker
 from kvferry.config import Config
-from kvferry.coordinator import ensure_coordinator
 from kvferry.device.compute import follow_current_streams
 from kvferry.engines.vllm.identity import digest
 from kvferry.engines.vllm.messages import Greeting, Offer, Orders, Progress
 from kvferry.engines.vllm.versions import layer_group
-from kvferry.replica import Replica
-from kvferry.worker import Worker
+from kvferry.protocol.replica import Replica
 
 
 class Rank:

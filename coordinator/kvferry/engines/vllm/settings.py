@@ -3,7 +3,7 @@
 from typing import Any
 
 from kvferry.config import Config
-from kvferry.engines.options import config_from
+from kvferry.engines.common.options import config_from
 from kvferry.engines.vllm.versions import check_version
 from kvferry.errors import ConfigError
 

@@ -10,10 +10,10 @@ from collections import defaultdict, deque
 from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
-from kvferry.cache.keys import Keys
+from kvferry.client.handoff import Ticket
 from kvferry.engines.vllm.parts import Part
 from kvferry.errors import Unavailable
-from kvferry.handoff import Ticket
+from kvferry.protocol.keys import Keys
 
 _SETTLE_PATIENCE = 5.0
 

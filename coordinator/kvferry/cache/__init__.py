@@ -1,1 +1,0 @@
-"""What is cached and where: keys, the index and eviction."""

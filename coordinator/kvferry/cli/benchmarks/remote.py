@@ -1,0 +1,70 @@
+"""A load from the remote tier, against the client library's bare pipelined reads of the same bytes."""
+
+import shutil
+import socket
+import statistics
+import subprocess
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+from kvferry.cli.benchmarks import LLAMA_3_8B, OURS, Figure, throughput, timed
+from kvferry.cli.benchmarks.rig import rig
+from kvferry.cli.launcher.synthetic import SyntheticKv
+
+_SIZE = 512 << 20
+_ROUNDS = 5
+_PIPELINE_DEPTHS = (4, 32, 256)  # the fastest is the reference
+
+
+def measure(arguments: Namespace) -> Iterator[Figure]:
+    program = shutil.which("valkey-server") or shutil.which("redis-server")
+    if not program or not find_spec("redis"):
+        print("Skipped: it needs valkey-server or redis-server, and the remote extra.", file=sys.stderr)
+        return
+    kv, rounds = SyntheticKv(LLAMA_3_8B, 1, 0, _SIZE // LLAMA_3_8B.shard_size(1)), []
+    with _server(program) as (url, client):
+        settings = {"host.size": _SIZE, "remote.url": url}
+        with rig(kv, LLAMA_3_8B, settings) as writer:
+            writer.time_stores(prompts := writer.prompts(0, 1))
+        names = [name for name in client.scan_iter() if b"token" not in name]
+        for _ in range(_ROUNDS):
+            with rig(kv, LLAMA_3_8B, settings) as reader:
+                rounds.append(
+                    [reader.time_loads(prompts, cold=True), *(_bare(client, names, n) for n in _PIPELINE_DEPTHS)]
+                )
+    load, *bare = zip(*rounds, strict=True)
+    seconds = {OURS: load, "bare pipelined GETs": min(bare, key=statistics.median)}
+    yield from throughput("Remote to device blocks", seconds, _SIZE)
+
+
+def _bare(client: Any, names: list[bytes], depth: int) -> float:
+    def read() -> None:
+        for start in range(0, len(names), depth):
+            pipeline = client.pipeline(transaction=False)
+            for name in names[start : start + depth]:
+                pipeline.get(name)
+            pipeline.execute()
+
+    return timed(read)
+
+
+@contextmanager
+def _server(program: str) -> Iterator[tuple[str, Any]]:
+    import redis
+    from redis.backoff import ConstantBackoff
+    from redis.retry import Retry
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
+        try:
+            with redis.Redis("127.0.0.1", port, retry=Retry(ConstantBackoff(0.1), 100)) as client:
+                client.ping()
+                yield f"redis://127.0.0.1:{port}", client
+        finally:
+            server.kill()

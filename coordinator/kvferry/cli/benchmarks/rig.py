@@ -1,0 +1,151 @@
+"""A cache with one rank in this process, kvferry's or a peer's, for the suites that move KV."""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from kvferry.cli.benchmarks import OURS, outside_code, private_coordinator, timed_from_rest
+from kvferry.cli.launcher.synthetic import SyntheticKv
+from kvferry.client.client import Client
+from kvferry.client.coordinator import Coordinator
+from kvferry.client.worker import Worker
+from kvferry.config import ModelConfig
+from kvferry.errors import Unavailable
+from kvferry.protocol.keys import Keys, make_keys
+from kvferry.protocol.replica import Replica
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    blocks: list[int]
+    marks: bytes  # what its blocks' bytes are worked out from
+
+
+class Cache(ABC):
+    """Every cache gets the same prompts, and is timed and checked by the same code. Its calls wait for their work."""
+
+    def __init__(self, kv: SyntheticKv, model: ModelConfig) -> None:
+        self.kv, self.model = kv, model
+        count = kv.tensors[0].shape[kv.block_dim]
+        self.blocks = random.Random(0).sample(range(count), count)
+
+    @abstractmethod
+    def store(self, prompt: Prompt) -> None: ...
+
+    @abstractmethod
+    def lookup(self, prompt: Prompt) -> int:
+        """How many leading blocks are cached."""
+
+    @abstractmethod
+    def load(self, prompt: Prompt) -> None:
+        """Always follows a lookup of the prompt."""
+
+    @abstractmethod
+    def flush(self) -> None:
+        """Return when what was stored is in the lower tiers, if there are any."""
+
+    @abstractmethod
+    def cool(self) -> None:
+        """Leave nothing of what was stored in memory."""
+
+    def make_room(self) -> None:  # noqa: B027
+        """Before stores, and not timed: for a cache that cannot evict as it stores."""
+
+    def settle(self) -> None:  # noqa: B027
+        """After stores, lookups or loads, and not timed: for a cache that has requests to end."""
+
+    def prompts(self, seed: int, count: int, tokens: int = 0) -> list[Prompt]:
+        """New prompts in scattered blocks. Without a length in `tokens`, they divide all the blocks between them."""
+        rng, size = random.Random(seed), self.model.block_tokens
+        length = tokens // size or len(self.blocks) // count
+        blocks = rng.sample(self.blocks, count * length)
+        texts = {start: rng.choices(range(128_000), k=length * size) for start in range(0, len(blocks), length)}
+        return [Prompt(text, blocks[at : at + length], make_keys(b"", size, text).packed) for at, text in texts.items()]
+
+    def time_stores(self, prompts: list[Prompt]) -> float:
+        """From token ids until they are in every tier."""
+        self.make_room()
+        for prompt in prompts:
+            self.kv.fill(prompt.marks, prompt.blocks)
+
+        def store() -> None:
+            for prompt in prompts:
+                self.store(prompt)
+            self.flush()
+
+        seconds = timed_from_rest(store)
+        self.settle()
+        return seconds
+
+    def time_loads(self, prompts: list[Prompt], *, cold: bool = False) -> float:
+        """Lookups are timed only for a `cold` load, where a cache may do its reading in them."""
+        for prompt in prompts:
+            self.kv.scrub(prompt.blocks)
+            if not cold:
+                self.lookup(prompt)
+
+        def load() -> None:
+            for prompt in prompts:
+                if cold:
+                    self.lookup(prompt)
+                self.load(prompt)
+
+        seconds = timed_from_rest(load)
+        self.settle()
+        if any(self.kv.count_wrong(prompt.marks, prompt.blocks) for prompt in prompts):
+            raise Unavailable(f"the benchmark's load through {type(self).__name__} was short or wrong")
+        return seconds
+
+
+class Rig(Cache):
+    def __init__(self, kv: SyntheticKv, model: ModelConfig, coordinator: Coordinator, client: Client) -> None:
+        super().__init__(kv, model)
+        self.coordinator, self.client = coordinator, client
+
+    def store(self, prompt: Prompt) -> None:
+        self.client.store(self.client.keys(prompt.tokens), prompt.blocks).result()
+
+    def lookup(self, prompt: Prompt) -> int:
+        return self.client.lookup(self.client.keys(prompt.tokens))
+
+    def load(self, prompt: Prompt) -> None:
+        self.client.load(self.client.keys(prompt.tokens), prompt.blocks).result()
+
+    def flush(self) -> None:
+        if self.coordinator.config.disk.path or self.coordinator.config.remote.url:
+            self.coordinator.flush(timeout=600)
+
+    def cool(self) -> None:
+        self.coordinator.stop()
+        self.coordinator.start()
+        self.client.wait_until_serving(60)
+
+    def stock(self, blocks: int) -> Keys:
+        """Store that many blocks, which nobody will load. Returns the keys of the last prompt."""
+        prompts = self.prompts(0, 100)
+        for number in range(blocks // len(self.blocks)):
+            for prompt in prompts:
+                keys = self.client.keys(prompt.tokens, salt=str(number))
+                self.client.store(keys, prompt.blocks).result()
+            self.flush()
+        return keys
+
+
+@contextmanager
+def rig(kv: SyntheticKv, model: ModelConfig, overrides: Mapping[str, object]) -> Iterator[Rig]:
+    with private_coordinator(overrides) as coordinator:
+        replica = Replica(coordinator.address, model.name, block_tokens=model.block_tokens)
+        with Worker(replica, 0, kv.tensors, kv.block_dim), Client(replica) as client:
+            yield Rig(kv, model, coordinator, client)
+
+
+@contextmanager
+def rivals(
+    peer: str | None, kv: SyntheticKv, model: ModelConfig, overrides: Mapping[str, object]
+) -> Iterator[dict[str, Cache]]:
+    """kvferry and the caches of a `--peer` file, over the same tensors and with the same settings."""
+    openers = {OURS: rig, **outside_code(peer, "DISK_CACHES" if "disk.path" in overrides else "CACHES")}
+    with ExitStack() as stack:
+        yield {name: stack.enter_context(opener(kv, model, overrides)) for name, opener in openers.items()}

@@ -1,0 +1,64 @@
+"""The process of one rank under the launcher."""
+
+import logging
+import os
+
+import torch
+
+from kvferry.cli.launcher.chores import Assignment, Chore
+from kvferry.cli.launcher.cluster import replica_of
+from kvferry.cli.launcher.synthetic import SyntheticKv
+from kvferry.cli.launcher.workload import device_blocks
+from kvferry.client.worker import Worker
+from kvferry.config import Config
+from kvferry.device.cuda import cpus_near_gpu
+from kvferry.errors import ConfigError
+from kvferry.manager.child import Parent
+from kvferry.units import Size
+
+
+def main(parent: Parent) -> None:
+    job: Assignment = parent.receive(Assignment)
+    logging.basicConfig(format=f"kvferry replica {job.dp_rank} rank {job.tp_rank}: %(message)s")
+    config = Config.from_builtins(job.config)
+    kv = SyntheticKv(config.model, config.parallel.tp, job.tp_rank, device_blocks(config), _device(config, job))
+    with Worker(
+        replica_of(config, job.address, job.engine, job.dp_rank), job.tp_rank, kv.tensors, kv.block_dim
+    ) as worker:
+        parent.answer(0)
+        while True:
+            chore: Chore = parent.receive(Chore)
+            if chore.drain:
+                worker.drain()
+            kv.scrub(chore.scrub)
+            wrong = kv.count_wrong(chore.check.keys, chore.check.ids)
+            kv.fill(chore.fill.keys, chore.fill.ids)
+            parent.answer(wrong)
+
+
+def _device(config: Config, job: Assignment) -> torch.device:
+    if config.device.kind != "cpu" and torch.cuda.is_available():
+        return _gpu(config, job)
+    if config.device.kind == "cuda":
+        raise ConfigError('device.kind is "cuda" but torch finds no GPU; install a CUDA build of torch, or use "cpu"')
+    if config.device.size > job.spare_memory:
+        raise ConfigError(
+            f"device.size is {config.device.size} but there is main memory for {Size(job.spare_memory)} a rank; "
+            "lower device.size, host.size or the number of ranks"
+        )
+    return torch.device("cpu")
+
+
+def _gpu(config: Config, job: Assignment) -> torch.device:
+    """Ranks take the GPUs in turn, and share them when they outnumber them."""
+    gpus = torch.cuda.device_count()
+    index = (job.dp_rank * config.parallel.tp + job.tp_rank) % gpus
+    torch.cuda.set_device(index)
+    share = torch.cuda.mem_get_info()[1] // len(range(index, config.parallel.dp * config.parallel.tp, gpus))
+    if config.device.size > share:
+        raise ConfigError(
+            f"device.size is {config.device.size} but GPU {index} has {Size(share)} for each of its ranks; "
+            "lower device.size or the number of ranks"
+        )
+    os.sched_setaffinity(0, cpus_near_gpu(index))
+    return torch.device("cuda", index)

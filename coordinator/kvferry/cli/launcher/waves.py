@@ -1,0 +1,53 @@
+"""Deals prompts to the replicas, and scattered device blocks to the prompts."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kvferry.cli.launcher.workload import Prompt, blocks_for, device_blocks, pool_blocks
+from kvferry.config import Config
+from kvferry.protocol.keys import KEY_SIZE, Keys
+
+
+class Place(NamedTuple):
+    replica: int
+    blocks: list[int]
+
+
+@dataclass(slots=True)
+class Request:
+    tokens: Prompt
+    home: Place
+    destination: Place | None = None  # of its handoff
+    keys: Keys = field(default_factory=lambda: Keys(b""))
+    hit: int = 0
+
+    @property
+    def marks(self) -> Keys:
+        """What each block's bytes are derived from: its key, or for a partial block a digest of the whole prompt."""
+        if len(self.home.blocks) == len(self.keys):
+            return self.keys
+        return Keys(self.keys.packed + hashlib.sha256(self.tokens.tobytes()).digest()[:KEY_SIZE])
+
+
+def waves(config: Config, prompts: Iterator[Prompt]) -> Iterator[list[Request]]:
+    """A wave ends when a replica has no more room, or when the gate or the pool has none for its handoffs."""
+    dp, prefill = config.parallel.dp, config.parallel.prefill
+    scattered = random.Random(config.workload.seed).sample(range(device_blocks(config)), device_blocks(config))
+    most = min(config.workload.in_flight * prefill, config.handoff.capacity) or config.workload.in_flight * dp
+    wave: list[Request] = []
+    used = [0] * dp
+    for number, tokens in enumerate(prompts):
+        replicas = [number % prefill, prefill + number % (dp - prefill)] if prefill else [number % dp]
+        needed = blocks_for(config, len(tokens))
+        full = any(used[replica] + needed > len(scattered) for replica in replicas)
+        if full or len(wave) == most or (prefill and sum(used[:prefill]) + needed > pool_blocks(config)):
+            yield wave
+            wave, used = [], [0] * dp
+        places = [Place(replica, scattered[used[replica] : used[replica] + needed]) for replica in replicas]
+        wave.append(Request(tokens, places[0], places[1] if prefill else None))
+        for replica in replicas:
+            used[replica] += needed
+    yield wave

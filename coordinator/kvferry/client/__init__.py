@@ -1,0 +1,1 @@
+"""What programs use: `Client`, `Worker`, `Group`, `Admin` and owned buffers."""

@@ -1,0 +1,244 @@
+"""The producer's side."""
+
+import hmac
+import mmap
+import os
+import secrets
+import sys
+import threading
+import time
+from collections import OrderedDict
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+from multiprocessing.connection import Connection, Listener
+from typing import Any
+
+import msgspec
+import numpy
+
+from kvferry.client.buffers.segment import ACKNOWLEDGED, HEADER, MAGIC, BufferHandle, Segment, connect, fill
+from kvferry.errors import AlreadyRead, Overloaded, StaleHandle
+from kvferry.manager.address import Address, SocketPath, private_folder, sweep_buffer_sockets
+from kvferry.units import Size
+
+SPARE_LIFETIME = 3.0
+_MAX_SPARES = 32  # each holds two descriptors
+_GREETING_TIMEOUT = 2.0
+_REMEMBERED = 1 << 14
+
+
+@dataclass(slots=True)
+class _Buffer:
+    segment: Segment
+    expires: float
+    reading: bool = False
+
+
+class BufferOwner:
+    """Holds each payload until it is acknowledged, revoked or expired, or its reader dies. Any thread may use it.
+
+    It never holds more than `max_bytes` of memory, headers included, nor more than `max_count` payloads. Within that
+    it keeps memory for a few seconds for reuse, which is what makes it fast. With a `coordinator`'s address,
+    `max_bytes` is charged to its ledger.
+    """
+
+    def __init__(
+        self,
+        max_bytes: int | str = "1GiB",
+        max_count: int = 64,
+        *,
+        coordinator: str | os.PathLike[str] | None = None,
+        key: str | None = None,
+    ) -> None:
+        self.max_bytes, self.max_count = Size.parse(max_bytes), max_count
+        self._charge = None
+        if coordinator is not None:
+            from kvferry.client.joining import charge_memory  # only here, because coordinators need Linux
+
+            self._charge = charge_memory(coordinator, key, f"buffers of pid {os.getpid()}", self.max_bytes)
+        self._secret = secrets.token_hex(16)
+        self._generations = count(1)
+        self._buffers: dict[int, _Buffer] = {}
+        self._spare: dict[Segment, float] = {}  # until when, soonest first
+        self._acknowledged: OrderedDict[int, None] = OrderedDict()
+        self._changed = threading.Condition()
+        self._closed = False
+        self._listener = Listener(_new_address(self._charge.address if self._charge else None), backlog=128)
+        self._threads = [
+            threading.Thread(target=job, name="kvferry-buffers", daemon=True) for job in (self._accept, self._expire)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    @property
+    def held_count(self) -> int:
+        return len(self._buffers)
+
+    @property
+    def held_bytes(self) -> int:
+        """With the memory that is kept for reuse."""
+        with self._changed:
+            return sum(len(one.memory) for one in [*self._spare, *(held.segment for held in self._buffers.values())])
+
+    def write(self, payload: Any, ttl: float = 60.0) -> BufferHandle:
+        """Copy bytes or a tensor into a buffer. Raises `Overloaded` if that would pass a limit.
+
+        The buffer expires after `ttl` seconds if no reader has come by then.
+        """
+        data, dtype, shape = _flatten(payload)
+        with self._changed:
+            if self._closed:
+                raise RuntimeError("the owner is closed")
+            generation = next(self._generations)
+            segment = self._find_segment(HEADER.size + len(data), generation)
+            HEADER.pack_into(segment.memory, 0, MAGIC, generation, len(data))
+            fill(numpy.frombuffer(segment.memory, numpy.uint8, len(data), HEADER.size), data)
+            self._buffers[generation] = _Buffer(segment, time.monotonic() + ttl)
+            self._changed.notify_all()
+        return BufferHandle(self._listener.address, self._secret, generation, len(data), dtype, shape)
+
+    def wait(self, handle: BufferHandle, timeout: float = 60.0) -> bool:
+        """True as soon as the reader acknowledges; False if the buffer ends in another way, or the time runs out."""
+        with self._changed:
+            self._changed.wait_for(lambda: handle.generation not in self._buffers, timeout)
+            return handle.generation in self._acknowledged
+
+    def revoke(self, handle: BufferHandle) -> None:
+        """Free the buffer, unless a reader has it: then it stays charged until that reader is done."""
+        with self._changed:
+            buffer = self._buffers.get(handle.generation)
+            if buffer and not buffer.reading and handle.secret == self._secret:
+                self._free(handle.generation, reusable=True)
+
+    def close(self) -> None:
+        """Free everything. A reader that has a view keeps it."""
+        with self._changed:
+            if self._closed:
+                return
+            self._closed = True
+            for generation in list(self._buffers):
+                self._free(generation, reusable=False)
+            while self._spare:
+                self._drop_spare()
+            self._changed.notify_all()
+        with suppress(OSError):
+            connect(self._listener.address, _GREETING_TIMEOUT).close()  # wakes the thread that accepts
+        self._listener.close()
+        if self._charge:
+            self._charge.close()
+
+    def __enter__(self) -> "BufferOwner":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _find_segment(self, size: int, generation: int) -> Segment:
+        size += -size % mmap.PAGESIZE
+        if len(self._buffers) >= self.max_count:
+            raise Overloaded(f"max_count is {self.max_count}, and that many buffers are still to be acknowledged")
+        room = self.max_bytes - sum(len(buffer.segment.memory) for buffer in self._buffers.values())
+        if size > room:
+            raise Overloaded(f"a buffer of {Size(size)} would pass max_bytes: {Size(room)} of {self.max_bytes} is left")
+        for segment in self._spare:
+            if size <= len(segment.memory) <= size + size // 4:
+                del self._spare[segment]
+                return segment
+        while self._spare and (self.held_bytes + size > self.max_bytes or len(self._spare) >= self.max_count):
+            self._drop_spare()
+        return Segment(size, f"kvferry-{self._secret}-{generation}")
+
+    def _free(self, generation: int, *, reusable: bool) -> None:
+        segment = self._buffers.pop(generation).segment
+        if reusable:
+            self._spare[segment] = time.monotonic() + SPARE_LIFETIME
+            if len(self._spare) > _MAX_SPARES:
+                self._drop_spare()
+        else:
+            segment.close()
+        self._changed.notify_all()
+
+    def _drop_spare(self) -> None:
+        oldest = next(iter(self._spare))
+        del self._spare[oldest]
+        oldest.close()
+
+    def _expire(self) -> None:
+        with self._changed:
+            while not self._closed:
+                now = time.monotonic()
+                unread = {generation: one.expires for generation, one in self._buffers.items() if not one.reading}
+                for generation in [generation for generation, expires in unread.items() if expires <= now]:
+                    self._free(generation, reusable=False)
+                while self._spare and next(iter(self._spare.values())) <= now:
+                    self._drop_spare()
+                self._changed.wait(min([now + 60, *unread.values(), *self._spare.values()]) - now)
+
+    def _accept(self) -> None:
+        while not self._closed:
+            try:
+                reader = self._listener.accept()
+            except OSError:  # out of descriptors, for now
+                time.sleep(0.05)
+            else:
+                threading.Thread(target=self._serve, args=(reader,), name="kvferry-buffer-reader", daemon=True).start()
+
+    def _serve(self, reader: Connection) -> None:
+        with reader, suppress(OSError, EOFError, msgspec.DecodeError):
+            if not reader.poll(_GREETING_TIMEOUT):
+                return
+            secret, generation = msgspec.msgpack.decode(reader.recv_bytes(256), type=tuple[bytes, int])
+            with self._changed:
+                ours = hmac.compare_digest(secret, self._secret.encode())
+                buffer = self._buffers.get(generation) if ours else None
+                if buffer is None or buffer.reading:
+                    read = buffer or (ours and generation in self._acknowledged)
+                    reader.send_bytes((AlreadyRead if read else StaleHandle).__name__.encode())
+                    return
+                reader.send_bytes(b"")
+                buffer.segment.share(reader)
+                buffer.reading = True
+            answer = b""
+            try:
+                answer = reader.recv_bytes(256)
+            finally:
+                self._end_read(generation, answer)
+            reader.send_bytes(b"")
+
+    def _end_read(self, generation: int, answer: bytes) -> None:
+        with self._changed:
+            if answer:
+                self._acknowledged[generation] = None
+                if len(self._acknowledged) > _REMEMBERED:
+                    self._acknowledged.popitem(last=False)
+            if generation in self._buffers:
+                self._free(generation, reusable=answer == ACKNOWLEDGED)
+
+
+def _new_address(coordinator: Address | None) -> str | None:
+    """A socket beside the coordinator's if there is one, which containers already share; on Windows, a pipe."""
+    if sys.platform == "win32":
+        return None
+    folder = coordinator.path.parent if isinstance(coordinator, SocketPath) else private_folder()
+    sweep_buffer_sockets(folder)
+    return str(folder / f"kvferry-{secrets.token_hex(4)}.buf")
+
+
+def is_raw(payload: object) -> bool:
+    """Whether a buffer can carry it as it is."""
+    return isinstance(payload, bytes | bytearray | memoryview) or _is_tensor(payload)
+
+
+def _is_tensor(payload: object) -> bool:
+    return "torch" in sys.modules and isinstance(payload, sys.modules["torch"].Tensor)
+
+
+def _flatten(payload: Any) -> tuple[Any, str | None, tuple[int, ...]]:
+    """The payload's bytes as an array, and for a tensor its dtype and shape."""
+    if not is_raw(payload):
+        raise ValueError(f"a payload is bytes or a tensor, not {type(payload).__name__}")
+    if not _is_tensor(payload):
+        return numpy.frombuffer(payload, numpy.uint8), None, ()
+    flat = payload.detach().cpu().resolve_conj().reshape(-1).contiguous().view(sys.modules["torch"].uint8)
+    return flat.numpy(), str(payload.dtype).removeprefix("torch."), tuple(payload.shape)

@@ -1,0 +1,267 @@
+"""`Client`: the engine's side of a replica."""
+
+import threading
+import time
+from array import array
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from kvferry.client.connection import LOOKUP_PATIENCE, Connection
+from kvferry.client.handoff import Desk, Handoff, Ticket
+from kvferry.client.joining import keep_trying
+from kvferry.device.compute import follow_current_streams
+from kvferry.errors import TimedOut, Unavailable
+from kvferry.logs import Tagged
+from kvferry.manager.link import PATIENCE, RETRY_INTERVAL
+from kvferry.protocol.keys import Keys, bind_hashes, make_keys
+from kvferry.protocol.messages import MAX_KEYS
+from kvferry.protocol.replica import Geometry, Replica
+
+
+class Client:
+    """Looks up, loads and stores blocks for one replica. Any thread may use it.
+
+    Entering waits up to `timeout` for the coordinator and the replica's ranks. If the coordinator is lost later,
+    lookups miss and transfers raise `Unavailable` until the client has reconnected, which it does by itself.
+    Futures' callbacks run on the client's own thread, and must not wait for other transfers.
+    """
+
+    _connection: Connection
+    _desk: Desk
+    geometry: Geometry
+
+    def __init__(self, replica: Replica, *, timeout: float = 120.0, payload_memory: int | str = "256MiB") -> None:
+        """`payload_memory` bounds the payloads that have been published and not yet delivered."""
+        self.replica = replica
+        self._payload_memory = payload_memory
+        self._timeout = timeout
+        self._closing = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        if self._thread:
+            return
+        deadline = time.monotonic() + self._timeout
+        self._adopt(Connection(self.replica, self._timeout))
+        try:
+            self._await_ranks(max(deadline - time.monotonic(), 0))
+        except BaseException:
+            self._connection.close()
+            raise
+        self._closing.clear()
+        self._thread = threading.Thread(target=self._serve, name="kvferry-client", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Wait for the transfers in flight, then leave the replica."""
+        thread, self._thread = self._thread, None
+        if thread is None:
+            return
+        try:
+            wait([future for future in list(self._connection.futures.values()) if future.transfer], 3 * PATIENCE)
+        finally:
+            self._closing.set()
+            self._connection.leave()
+            thread.join()
+
+    def __enter__(self) -> "Client":
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def connected(self) -> bool:
+        """False while the coordinator is known to be lost or stalled, when a transfer could only fail."""
+        return self._thread is not None and self._connection.answering
+
+    def wait_until_serving(self, timeout: float) -> None:
+        """After `Unavailable`: return once the coordinator and every rank answer again, or raise it anew.
+
+        Call it also after the workers have attached tensors of another layout, whose blocks have other keys.
+        """
+        deadline = time.monotonic() + timeout
+        self._check_started()
+        while True:
+            asked = self._connection.submit("serving", transfer=False)
+            if not wait([asked], max(deadline - time.monotonic(), 2 * RETRY_INTERVAL)).done:
+                raise TimedOut(f"the coordinator did not answer in {timeout:g} s")
+            if not asked.exception() or time.monotonic() >= deadline:
+                self._learn(msgspec.convert(asked.result(), Geometry))
+                return
+            time.sleep(RETRY_INTERVAL)
+
+    def keys(
+        self,
+        token_ids: Iterable[int],
+        *,
+        adapter: str | None = None,
+        salt: str | None = None,
+        media: Mapping[int, str] | None = None,
+    ) -> Keys:
+        """One key for each whole block of a prompt.
+
+        Give all else that changes the KV: the `adapter` with its version, the tenant's `salt`, and for each image or
+        other medium, the position of its first token and a digest of its content.
+        """
+        self._check_started()
+        return make_keys(self._namespace, self.replica.block_tokens, token_ids, adapter, salt, media)
+
+    def keys_from_hashes(
+        self, block_hashes: Iterable[bytes | str], *, adapter: str | None = None, salt: str | None = None
+    ) -> Keys:
+        """One key for each block, for an engine that hashes its blocks itself.
+
+        Each hash must resist collisions, and cover its block's tokens and all those before them. The keys add this
+        replica's model and layout, and the `adapter` and `salt`, which must cover whatever else changes the KV.
+        """
+        self._check_started()
+        if isinstance(block_hashes, str | bytes):
+            raise ValueError("keys_from_hashes takes a list of hashes, one for each block")
+        return bind_hashes(self._namespace, block_hashes, adapter, salt)
+
+    def lookup(self, keys: Iterable[bytes]) -> int:
+        """How many leading blocks are cached. 0 while the coordinator is unreachable."""
+        packed, connection = self._checked(keys).packed, self._connection
+        if not packed or not connection.answering:
+            return 0
+        try:
+            found: int = connection.ask("lookup", packed, patience=LOOKUP_PATIENCE)
+        except Unavailable:
+            connection.answering = False  # no further lookup waits, until this ping is answered
+            with suppress(Unavailable):
+                connection.ping()
+            return 0
+        return found
+
+    def lookup_async(self, keys: Iterable[bytes]) -> Future[int]:
+        """`lookup`, for a caller that must not wait. The future never raises."""
+        packed, connection = self._checked(keys).packed, self._connection
+        found: Future[int] = Future()
+        found.set_running_or_notify_cancel()
+        if packed and connection.answering:
+            asked = connection.submit("lookup", packed)
+            asked.add_done_callback(lambda _: found.set_result(0 if asked.exception() else asked.result()))
+        else:
+            found.set_result(0)
+        return found
+
+    def load(self, keys: Iterable[bytes], block_ids: Iterable[int]) -> Future[int]:
+        """Fill the blocks. The future gives how many leading blocks are now valid."""
+        chain = self._checked(keys)
+        blocks = self._blocks(block_ids, len(chain), distinct=True)
+        follow_current_streams()
+        return self._connection.submit("load", chain.packed, blocks, time.monotonic(), chain.parent)
+
+    def store(self, keys: Iterable[bytes], block_ids: Iterable[int]) -> Future[int]:
+        """Cache the blocks, which must not change meanwhile. The future gives how many leading ones are now cached."""
+        chain = self._checked(keys)
+        blocks = self._blocks(block_ids, len(chain), distinct=False)
+        follow_current_streams()
+        return self._connection.submit("store", chain.packed, blocks, time.monotonic(), chain.parent)
+
+    def admit(self, ttl: float = 60.0) -> Ticket:
+        """Take a place in the gate for a request that will be published, or raise `Overloaded`.
+
+        The handoff expires if it is not being delivered `ttl` seconds from now.
+        """
+        self._check_started()
+        return self._desk.admit(ttl)
+
+    def publish(
+        self, keys: Iterable[bytes], block_ids: Iterable[int], payload: Any = None, *, ticket: Ticket | None = None
+    ) -> Future[Handoff]:
+        """Offer a request to a decode replica. Once the future has its handle, the blocks are free for other use.
+
+        `block_ids` has one more than `keys` if the last block is partial. `payload` is bytes, a tensor, or anything
+        that msgspec can encode. Without a `ticket` the request is admitted here. Keep the client open until delivery.
+        """
+        chain, listed = self._checked(keys), _listed(block_ids)
+        count = len(chain) + (len(listed) > len(chain))
+        blocks = self._blocks(listed, count, distinct=False)
+        follow_current_streams()
+        return self._desk.publish(ticket or self.admit(), chain, blocks, count, payload)
+
+    def claim(self, handoff: Handoff, block_ids: Iterable[int], *, start: int = 0) -> Future[Any]:
+        """Load a published request, from its block `start` on. The future gives the payload when all of it is there.
+
+        Raises `AlreadyRead` for a second claim, and `StaleHandle` for a handoff that has ended in another way.
+        """
+        self._check_started()
+        if not 0 <= start <= handoff.blocks:
+            raise ValueError(f"start is {start} but the handoff has {handoff.blocks} blocks")
+        blocks = self._blocks(block_ids, handoff.blocks - start, distinct=True)
+        follow_current_streams()
+        return self._desk.claim(handoff, blocks, start)
+
+    def abort(self, handoff: Handoff | Ticket) -> None:
+        """End a handoff at any stage, from either side. The gate never refuses this."""
+        self._check_started()
+        with suppress(Unavailable):  # it has ended anyway
+            self._connection.ask("abort", handoff.id, patience=LOOKUP_PATIENCE)
+
+    def _adopt(self, connection: Connection) -> None:
+        self._connection, self._desk = connection, Desk(connection, self.replica, self._payload_memory)
+
+    def _check_started(self) -> None:
+        if self._thread is None:
+            raise RuntimeError("the client is not open; use it in a `with` block, or call start()")
+
+    def _checked(self, keys: Iterable[bytes]) -> Keys:
+        self._check_started()
+        chain = Keys.of(keys)
+        if len(chain) > MAX_KEYS:
+            raise ValueError(f"{len(chain)} keys are more than one call takes, which is {MAX_KEYS}")
+        return chain
+
+    def _blocks(self, block_ids: Iterable[int], count: int, *, distinct: bool) -> bytes:
+        listed = _listed(block_ids)
+        try:
+            packed = array("Q", listed).tobytes()
+        except TypeError as error:
+            raise ValueError(f"block ids must be integers: {error}") from None
+        except OverflowError:
+            packed = b""
+        if len(listed) != count:
+            raise ValueError(f"got {count} keys but {len(listed)} block ids")
+        if listed and (not packed or max(listed) >= self.geometry.blocks):
+            with suppress(Unavailable):  # the workers may have attached larger tensors
+                self._await_ranks(0)
+            for block in listed:
+                if not 0 <= block < self.geometry.blocks:
+                    raise ValueError(f"block id {block} is out of range: the ranks have {self.geometry.blocks} blocks")
+        if distinct and len(set(listed)) < count:
+            raise ValueError("a load names the same block id twice")
+        return packed
+
+    def _await_ranks(self, timeout: float) -> None:
+        self._learn(self._connection.ask("await_ranks", timeout, returns=Geometry, wait=timeout))
+
+    def _learn(self, geometry: Geometry) -> None:
+        self.geometry, self._namespace = geometry, self.replica.terms.namespace(geometry)
+
+    def _serve(self) -> None:
+        log = Tagged(__name__, self.replica)
+        while True:
+            try:
+                self._connection.read()
+            except Unavailable as error:
+                if not self._closing.is_set():
+                    log.warning("goes on with misses: %s", error)
+            self._desk.close()
+            connection = keep_trying(partial(Connection, self.replica, 0), self._closing, log)
+            if connection is None:
+                return
+            self._adopt(connection)
+            if self._closing.is_set():
+                connection.close()
+
+
+def _listed(block_ids: Any) -> list[int]:
+    return list(block_ids.tolist() if hasattr(block_ids, "tolist") else block_ids)

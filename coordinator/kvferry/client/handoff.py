@@ -1,0 +1,128 @@
+"""The client's side of a handoff from a prefill replica to a decode replica."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+
+from kvferry.client.buffers.owner import BufferOwner, is_raw
+from kvferry.client.buffers.reader import copy_of, mapped
+from kvferry.client.buffers.segment import BufferHandle
+from kvferry.client.connection import Connection, TransferFuture
+from kvferry.errors import Unavailable
+from kvferry.protocol.keys import KEY_SIZE, Keys
+from kvferry.protocol.replica import Replica
+
+T = TypeVar("T")
+_PRODUCER_PATIENCE = 5.0
+_MAX_PAYLOADS = 1 << 16  # the gate is the real limit
+
+
+class Handoff(msgspec.Struct, frozen=True):
+    """What a decode replica needs to claim a request: small, plain data."""
+
+    id: str
+    blocks: int  # with the last partial one
+    payload: BufferHandle | None = None
+    encoded: bool = False  # the payload is msgpack, being neither bytes nor a tensor
+
+    def to_json(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Handoff":
+        return msgspec.json.decode(text, type=cls)
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """A request's place in the gate. `outcome` gives "delivered", or why it was not."""
+
+    id: str
+    outcome: Future[str]
+
+
+class Desk:
+    """The handoffs of one connection: they end with it."""
+
+    def __init__(self, connection: Connection, replica: Replica, buffer_size: int | str) -> None:
+        self._connection, self._replica, self._buffer_size = connection, replica, buffer_size
+        self._owner: BufferOwner | None = None
+        self._closed = False
+        self._lock = threading.Lock()
+
+    def admit(self, ttl: float) -> Ticket:
+        handoff = self._ask("admit", ttl)
+        return Ticket(handoff, self._connection.submit("watch", handoff, transfer=False))
+
+    def publish(self, ticket: Ticket, keys: Keys, blocks: bytes, count: int, payload: Any) -> Future[Handoff]:
+        """`count` is one more than the keys if the last block is partial. That one gets a key that nobody can guess."""
+        encoded = payload is not None and not is_raw(payload)
+        try:
+            buffer = (
+                None
+                if payload is None
+                else self._write(msgspec.msgpack.encode(payload) if encoded else payload, ticket)
+            )
+        except BaseException:
+            self.abort(ticket.id)
+            raise
+        packed = keys.packed + secrets.token_bytes(KEY_SIZE * (count - len(keys)))
+        storing = self._connection.submit(
+            "publish", ticket.id, packed, blocks, time.monotonic(), keys.parent, len(keys)
+        )
+        storing.add_done_callback(lambda _: self.abort(ticket.id) if storing.exception() else None)
+        return _then(storing, lambda: Handoff(ticket.id, count, buffer, encoded))
+
+    def claim(self, handoff: Handoff, blocks: bytes, start: int) -> Future[Any]:
+        self._ask("claim", handoff.id)
+        with ExitStack() as stack:
+            stack.callback(self.abort, handoff.id)  # which does nothing once it is delivered
+            payload = None
+            if handoff.payload:
+                view = stack.enter_context(mapped(handoff.payload, _PRODUCER_PATIENCE, confirm=False))
+                payload = msgspec.msgpack.decode(bytes(view)) if handoff.encoded else copy_of(view, handoff.payload)
+            loading = self._connection.submit("deliver", handoff.id, start, blocks, time.monotonic())
+            acknowledge = stack.pop_all().close
+        loading.add_done_callback(lambda _: acknowledge())
+        return _then(loading, lambda: payload)
+
+    def abort(self, handoff: str) -> None:
+        with suppress(Unavailable):  # it has ended anyway
+            self._connection.transfers.send(0, "abort", handoff)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            if self._owner:
+                self._owner.close()
+
+    def _ask(self, method: str, *arguments: object) -> Any:
+        if not self._connection.answering:
+            raise Unavailable(f"the coordinator at {self._connection.queries.address} is not answering")
+        return self._connection.ask(method, *arguments)
+
+    def _write(self, payload: Any, ticket: Ticket) -> BufferHandle:
+        with self._lock:
+            address = str(self._connection.queries.address)
+            if self._closed:
+                raise Unavailable(f"lost the coordinator at {address}, and its handoffs with it")
+            if self._owner is None:
+                self._owner = BufferOwner(self._buffer_size, _MAX_PAYLOADS, coordinator=address, key=self._replica.key)
+            owner, buffer = self._owner, self._owner.write(payload, ttl=float("inf"))
+        ticket.outcome.add_done_callback(lambda _: owner.revoke(buffer))
+        return buffer
+
+
+def _then(transfer: TransferFuture, value: Callable[[], T]) -> Future[T]:
+    future = TransferFuture(transfer.cancel)
+    transfer.add_done_callback(
+        lambda _: future.set_exception(error) if (error := transfer.exception()) else future.set_result(value())
+    )
+    return future

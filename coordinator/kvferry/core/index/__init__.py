@@ -1,0 +1,1 @@
+"""Which blocks a tier holds, in which pages, and which are evicted next."""

@@ -1,0 +1,169 @@
+"""What was used when, remembered beyond eviction, and how the tier is doing against LRU.
+
+Time is counted in ticks, one for each visit. The newest visits, up to the tier's capacity, are what LRU would hold.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+
+from kvferry.core.index.odds import AGES, STRAY, Odds, kind_of
+from kvferry.core.index.runs import UNUSED, Stamp, shared_prefix
+from kvferry.protocol.keys import KEY_SIZE
+
+_PRINT_SIZE = 4  # bytes kept of an evicted key; a false match misleads the policy, never a lookup
+_VISIT_SIZE = 448  # about what a visit and its table entries take
+_BUDGET_PER_BLOCK = 16  # bytes of history beyond what LRU would hold, for each block that it would hold
+_LEAST_BUDGET = 8 << 20
+
+_ALLOWANCE = 0.005  # the share of LRU's hits that may be lost in trying to beat it
+_AMENDS = 0.2  # the share of a hit that is credited when only caution lost it
+_RESERVE = 0.125  # the most that such credit adds up to, as a share of the capacity, until gains repay it
+_STEPS = list(enumerate(AGES))[1:]
+
+
+class Visit(Stamp):
+    """Consecutive blocks of a prompt that were last used together. The end of them may have been evicted."""
+
+    page_size: int = 0
+    turns: int = 0  # how often they have come back
+    added: int = 0  # how many were new
+    shared: bool = False  # prompts part ways at their end
+    stray: bool = False
+    loaded: bool = False  # their last use was a load, so the next store is the same request's
+    source: "Visit | None" = None  # the visit that they came back from, until new blocks follow
+    began_with: int = 0
+    blocks: int = 0  # how many have not come back since
+    held: int = 0  # how many of those LRU would hold
+    evicted: bytes = b""  # the prints of those that are evicted
+
+    @property
+    def at_risk(self) -> int:
+        """The bytes that LRU would hold and the tier does not."""
+        blocks = self.held - self.blocks + len(self.evicted) // _PRINT_SIZE
+        return blocks * self.page_size if blocks > 0 else 0
+
+
+class History:
+    def __init__(self, capacity: int) -> None:
+        self.now = 0
+        self.odds = Odds()
+        self._capacity = capacity
+        self._recent: OrderedDict[int, Visit] = OrderedDict()  # by tick, those of which LRU would hold something
+        self._older: OrderedDict[int, Visit] = OrderedDict()
+        self._evicted: dict[bytes, Visit] = {}  # by the first print of what is evicted
+        self._print_bytes = self._held_bytes = self._held_blocks = self._at_risk = 0
+        self._lead = 0.0  # bytes hit, less LRU's, plus allowances
+        self._lru_hit = self._lru_evicted = 0.0
+        self._reserve = _RESERVE * capacity
+        self._price = 0.0  # the worth of what the policy last wanted to evict
+
+    def affords(self, size: int, worth: float) -> bool:
+        """Whether the lead covers the hits that LRU may yet get and the tier miss, if `size` more bytes go early."""
+        self._price = worth
+        return (self._at_risk + size) * self._lru_hit <= self._lead * (self._lru_hit + self._lru_evicted)
+
+    def bury(self, visit: Visit, keys: bytes) -> None:
+        """Remember the keys that are evicted from the end of what is cached of `visit`."""
+        if self._remembers(visit):
+            self._set_evicted(visit, _prints(keys) + visit.evicted)
+
+    def recall(self, keys: bytes, page_size: int) -> Iterator[tuple[int, int, Stamp]]:
+        """Count keys that are not cached as missed, and divide them by the visit that they were evicted from."""
+        prints, start = _prints(keys), 0
+        while (visit := self._evicted.get(prints[:_PRINT_SIZE])) and visit.page_size == page_size:
+            length = min(len(prints), len(visit.evicted))
+            blocks = shared_prefix(prints[:length], visit.evicted[:length], _PRINT_SIZE)
+            self._set_evicted(visit, visit.evicted[blocks * _PRINT_SIZE :])
+            visit.loaded = False
+            self._lead -= blocks * page_size
+            if not visit.held and self.odds.worth(visit.kind, self.now - visit.tick) > self._price:
+                # Only caution lost these. An unlucky start must not hold the policy to LRU, where no lead is won.
+                amends = min(blocks * page_size * _AMENDS, self._reserve)
+                self._lead, self._reserve = self._lead + amends, self._reserve - amends
+            yield start, start + blocks, visit
+            start, prints = start + blocks, prints[blocks * _PRINT_SIZE :]
+        if prints:
+            yield start, start + len(prints) // _PRINT_SIZE, UNUSED
+
+    def take(self, visit: Visit, blocks: int, returned: bool) -> None:
+        """The first `blocks` of a visit move to another. If they `returned`, they hit, unless `recall` saw them."""
+        held = min(blocks, visit.held)
+        if returned:
+            self._lead += (blocks - held * (1 - _ALLOWANCE)) * visit.page_size
+            self._lru_hit += held * visit.page_size
+            if self._remembers(visit):
+                self.odds.returned(visit.kind, self.now - visit.tick, blocks / visit.began_with)
+        self._change(visit, -held, -blocks)
+        if visit.blocks <= 0:
+            self.lift(visit)
+            self._set_evicted(visit, b"")
+
+    def lift(self, visit: Visit) -> None:
+        """Take a visit out of the record, so that it can be changed."""
+        if self._recent.pop(visit.tick, None):
+            self._change(visit, -visit.held)
+        else:
+            self._older.pop(visit.tick, None)
+
+    def record(self, visit: Visit) -> None:
+        """Make a new or lifted visit the latest."""
+        visit.tick = self.now = now = self.now + 1
+        visit.kind = STRAY if visit.stray else kind_of(visit.turns, visit.added, visit.shared)
+        visit.began_with = visit.blocks = max(visit.blocks, 1)
+        self._recent[now] = visit
+        self._change(visit, visit.blocks)
+        recent, older, reached = self._recent.get, self._older.get, self.odds.reached
+        for step, age in _STEPS:
+            if age >= now:
+                break
+            if aged := recent(now - age) or older(now - age):
+                reached(aged.kind, step, aged.blocks / aged.began_with)
+        self.odds.began(visit.kind, now)
+        self._forget()
+
+    def _forget(self) -> None:
+        """Evict as LRU would, keep within the budget, and let old gains and hit rates fade."""
+        while self._held_bytes > self._capacity:
+            oldest = next(iter(self._recent.values()))
+            blocks = min(-((self._capacity - self._held_bytes) // oldest.page_size), oldest.held)
+            self._change(oldest, -blocks)
+            self._lru_evicted += blocks * oldest.page_size
+            if not oldest.held:
+                self._older[oldest.tick] = self._recent.pop(oldest.tick)
+                oldest.source = None
+        budget = max(_LEAST_BUDGET, _BUDGET_PER_BLOCK * self._held_blocks)
+        while self._older and self._print_bytes + _VISIT_SIZE * len(self._older) > budget:
+            self._set_evicted(self._older.popitem(last=False)[1], b"")
+        if (surplus := self._lead - 2 * self._capacity) > 0:
+            self._lead -= surplus
+            self._reserve = min(self._reserve + surplus, _RESERVE * self._capacity)
+        if self._lru_hit + self._lru_evicted > 4 * self._capacity:
+            self._lru_hit /= 2
+            self._lru_evicted /= 2
+
+    def _remembers(self, visit: Visit) -> bool:
+        return visit.tick in self._recent or visit.tick in self._older
+
+    def _change(self, visit: Visit, held: int, blocks: int = 0) -> None:
+        before = visit.at_risk if visit.evicted else 0
+        visit.held += held
+        visit.blocks += blocks
+        self._held_bytes += held * visit.page_size
+        self._held_blocks += held
+        if visit.evicted:
+            self._at_risk += visit.at_risk - before
+
+    def _set_evicted(self, visit: Visit, prints: bytes) -> None:
+        if visit.evicted:
+            self._at_risk -= visit.at_risk
+            if self._evicted.get(visit.evicted[:_PRINT_SIZE]) is visit:
+                del self._evicted[visit.evicted[:_PRINT_SIZE]]
+        self._print_bytes += len(prints) - len(visit.evicted)
+        visit.evicted = prints
+        if prints:
+            self._at_risk += visit.at_risk
+            self._evicted[prints[:_PRINT_SIZE]] = visit
+
+
+def _prints(keys: bytes) -> bytes:
+    return memoryview(keys).cast("I")[:: KEY_SIZE // _PRINT_SIZE].tobytes()

@@ -1,0 +1,71 @@
+"""What the core needs from a tier below the host pool. `kvferry.tiers` has the real ones."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from kvferry.core.index.pages import Pages
+from kvferry.core.index.runs import NamespaceIndex
+
+Counted = Callable[[int], object]
+Flushed = Callable[[Exception | None], object]
+# How many blocks a clear removed. None means that the tier knew the model, but cannot count its blocks.
+Cleared = Callable[[int | Exception | None], object]
+
+
+class Tier(ABC):
+    """Moves whole pages between the host pool and somewhere slower.
+
+    The core calls these methods, and none of them waits. Each calls its `then` exactly once, as a later event on the
+    core's thread, when the pool's pages are no longer touched. `namespace` belongs to the host pool's index, and says
+    whose pages they are.
+    """
+
+    name: str
+    indexed: bool  # True if `holds` is exact; False if the tier must be asked with `count` first.
+    waits_when_busy: bool  # True if a long queue is waited for while it moves; False if it is a reason to bypass.
+    max_writes: int  # The most writes that the core keeps in flight.
+    overdue = 0  # Operations that are past their deadline and still running. The core keeps this count.
+    generation = 0  # A tier that is not indexed raises this whenever pages that it had accepted may be gone.
+
+    @property
+    def available(self) -> bool:
+        """False while the core should leave the tier out."""
+        return not self.overdue
+
+    @property
+    def problem(self) -> str | None:
+        """Why the tier is unavailable, or is costing hits, as words that follow "the disk tier: ". None if well."""
+        return "an operation is overdue" if self.overdue else None
+
+    @abstractmethod
+    def holds(self, namespace: NamespaceIndex, keys: bytes) -> int:
+        """How many leading blocks are worth trying to read."""
+
+    def count(self, namespace: NamespaceIndex, keys: bytes, then: Counted) -> None:
+        """Find out how many leading blocks a tier that is not indexed has. It may stop short, to answer in time."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def read(self, namespace: NamespaceIndex, keys: bytes, pages: Pages, then: Counted) -> None:
+        """Fill `pages`, and say how many leading ones passed their checksums. `keys` goes on to the prompt's end."""
+
+    @abstractmethod
+    def write(
+        self, namespace: NamespaceIndex, keys: bytes, pages: Pages, parent: bytes, stored_at: float, then: Counted
+    ) -> None:
+        """Keep `pages`, and say how many were written.
+
+        None of them reached this host before `stored_at`, on its monotonic clock. A tier that other hosts share must
+        leave them out if one of those hosts has cleared the model since.
+        """
+
+    @abstractmethod
+    def clear(self, model: str | None, then: Cleared) -> None:
+        """Stop serving the model's pages at once, and report when that is durable. None stands for all models."""
+
+    @abstractmethod
+    def flush(self, then: Flushed) -> None:
+        """Report when what has been written is durable, or why it is not."""
+
+    def on_overdue(self) -> None:  # noqa: B027
+        """An operation has passed its deadline, and `overdue` has just risen."""

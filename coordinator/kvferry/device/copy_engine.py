@@ -1,0 +1,141 @@
+"""Carries out one rank's transfers: affinity thread, then stream, then dispatcher."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+
+import msgspec
+
+from kvferry._native import Copy, Mark, Memory
+from kvferry.device.affinity import AffinityPool
+from kvferry.device.cpu import CpuBackend
+from kvferry.device.cuda import CudaBackend
+from kvferry.device.dispatcher import Dispatcher
+from kvferry.device.host_pool import PoolMapping
+from kvferry.device.layout import Layout
+from kvferry.device.numa import confined
+from kvferry.device.stream import Backend, Stream
+from kvferry.logs import Tagged
+from kvferry.protocol.messages import ID_SIZE
+
+# A stream is fed a few pieces at a time, so a cancelled transfer stops soon, yet the stream never waits for Python.
+_PIECE_SIZE = 64 << 20
+_PIECES_IN_FLIGHT = 4
+
+# Loads of different lengths get different lanes, so a long one never holds up a short one.
+_LOAD_LANE_LIMITS = (8 << 20, 128 << 20)
+_STORE_LANE = len(_LOAD_LANE_LIMITS) + 1
+
+
+class _Piece(msgspec.Struct, array_like=True):
+    task: int
+    lane: int
+    last: bool
+
+
+@dataclass(slots=True)
+class _Lane:
+    stream: Stream
+    room: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_PIECES_IN_FLIGHT))
+
+
+def open_backend(layout: Layout, memory: Memory, pool: PoolMapping) -> Backend:
+    if layout.device.type == "cuda":
+        return CudaBackend(layout, memory, pool)
+    if layout.device.type != "cpu":
+        raise ValueError(f"KV tensors on {layout.device} are not supported")
+    return CpuBackend()
+
+
+class CopyEngine:
+    """Copies between `layout` and `pool`, and calls `report(task, succeeded)` once a task's memory is at rest.
+
+    `report` runs on the dispatcher's thread, exactly once for each task.
+    """
+
+    log: logging.Logger | Tagged = logging.getLogger(__name__)  # a worker gives one that names its rank
+
+    def __init__(self, layout: Layout, pool: PoolMapping, shard_offset: int, report: Callable[[int, bool], None]):
+        self._layout, self._pool = layout, pool  # kept alive for the streams
+        self._shard_offset = shard_offset
+        self._report = report
+        self._memory = Memory(list(layout.fragments), layout.geometry.blocks, pool.address, pool.size)
+        self._healthy: dict[int, bool] = {}  # by unfinished task, in order; false once it has failed or is cancelled
+        self._changed = threading.Condition()
+        self._dispatcher = Dispatcher()
+        self._dispatcher.register("piece", _Piece, self._piece_ended, self._piece_failed)
+        self._lanes: list[_Lane] = []
+        with ExitStack() as stack:
+            self._backend = stack.enter_context(closing(open_backend(layout, self._memory, pool)))
+            stack.callback(self._lanes.clear)
+            with confined(self._backend.cpus):
+                stack.enter_context(self._dispatcher)
+                for lane in range(_STORE_LANE + 1):
+                    stream = stack.enter_context(closing(self._backend.open_stream(lane == _STORE_LANE)))
+                    self._lanes.append(_Lane(stream))
+                self._threads = stack.enter_context(AffinityPool(len(self._lanes), "kvferry-lane"))
+                for lane in range(len(self._lanes)):
+                    self._threads.submit(lambda: None, affinity_key=lane)  # starts its thread while we are confined
+            self._stack = stack.pop_all()
+        self.cpus, self.staging_size = self._backend.cpus, self._backend.staging_size
+
+    def submit(self, task: int, blocks: bytes, pages: bytes, to_host: bool) -> None:
+        """Start a transfer, behind the work that the engine has given the device so far. Task ids must rise."""
+        size = len(blocks) // ID_SIZE * self._layout.geometry.shard_size
+        lane = _STORE_LANE if to_host else sum(size > limit for limit in _LOAD_LANE_LIMITS)
+        with self._changed:
+            self._healthy[task] = True
+        self._threads.submit(self._feed, task, lane, blocks, pages, self._backend.mark(), affinity_key=lane)
+
+    def cancel(self, task: int) -> None:
+        """Stop the task as soon as possible, if it is unfinished. It is reported as failed."""
+        with self._changed:
+            if task in self._healthy:
+                self._healthy[task] = False
+
+    def drain(self, timeout: float | None) -> bool:
+        """Wait until every task submitted so far has stopped touching memory. False if the time runs out."""
+        with self._changed:
+            earlier = set(self._healthy)
+            return self._changed.wait_for(lambda: earlier.isdisjoint(self._healthy), timeout)
+
+    def close(self) -> None:
+        """Cancel what is unfinished. No memory is touched after this returns."""
+        with self._changed:
+            self._healthy = dict.fromkeys(self._healthy, False)
+        self._stack.close()
+
+    def _feed(self, task: int, number: int, blocks: bytes, pages: bytes, after: Mark | None) -> None:
+        lane = self._lanes[number]
+        step = max(_PIECE_SIZE // self._layout.geometry.shard_size, 1) * ID_SIZE
+        start, last = 0, False
+        while not last:
+            lane.room.acquire()
+            piece = slice(start, start := start + step)
+            try:
+                if self._healthy[task]:
+                    to_host = number == _STORE_LANE
+                    copy = Copy(self._memory, blocks[piece], pages[piece], self._shard_offset, to_host)
+                    copy.after = after
+                    lane.stream.copy(copy)
+            except Exception:
+                self.log.exception("a copy of task %d failed", task)
+                self.cancel(task)
+            last = start >= len(blocks) or not self._healthy[task]
+            self._dispatcher.submit_callback_to_stream(lane.stream, "piece", _Piece(task, number, last))
+
+    def _piece_failed(self, piece: _Piece) -> None:
+        if self._healthy[piece.task]:
+            self.log.error("task %d failed: %s", piece.task, self._backend.failure())
+        self.cancel(piece.task)
+        self._piece_ended(piece)
+
+    def _piece_ended(self, piece: _Piece) -> None:
+        if piece.last:
+            self._report(piece.task, self._healthy[piece.task])  # first, so that `drain` covers it
+            with self._changed:
+                del self._healthy[piece.task]
+                self._changed.notify_all()
+        self._lanes[piece.lane].room.release()

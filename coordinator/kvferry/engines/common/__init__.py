@@ -1,0 +1,1 @@
+"""What the adapters share: weight identity, options, supported releases and a blocking cache."""

@@ -1,0 +1,1 @@
+"""The `BaseManager`, its wire and its event loop."""

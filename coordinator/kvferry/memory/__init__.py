@@ -1,1 +1,0 @@
-"""Memory and who is charged for it."""

@@ -1,0 +1,122 @@
+"""Keys: one for each whole block of a prompt, each depending on every token before it.
+
+    root   = SHA-256(JSON of the namespace, adapter and salt), cut to 16 bytes
+    key[i] = SHA-256(key[i - 1] + block i's tokens as little-endian 32-bit integers), cut to 16 bytes
+
+Where an image or other medium starts in a block, its digest and position are first hashed into the previous key.
+"""
+
+import hashlib
+import struct
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, overload
+
+import msgspec
+
+from kvferry import _native
+
+KEY_SIZE = 16
+_TOKEN_SIZE = 4
+
+
+def split(packed: bytes) -> tuple[bytes, ...]:
+    # struct.unpack would be shorter, but would cache one compiled format for every length.
+    return struct.Struct(f"{KEY_SIZE}s" * (len(packed) // KEY_SIZE)).unpack(packed)
+
+
+class Keys(Sequence[bytes]):
+    """A run of consecutive keys. A slice remembers the key before it, which tells the cache what it extends."""
+
+    __slots__ = ("packed", "parent")
+
+    def __init__(self, packed: bytes, parent: bytes = b"") -> None:
+        self.packed = packed
+        self.parent = parent
+
+    @classmethod
+    def of(cls, keys: Iterable[bytes]) -> "Keys":
+        """Accept `Keys`, or any keys taken from them."""
+        if isinstance(keys, Keys):
+            return keys
+        listed = list(keys)
+        if not all(isinstance(key, bytes) and len(key) == KEY_SIZE for key in listed):
+            raise ValueError(f"each key must be {KEY_SIZE} bytes, as Client.keys gives them")
+        return cls(b"".join(listed))
+
+    def __len__(self) -> int:
+        return len(self.packed) // KEY_SIZE
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(split(self.packed))
+
+    @overload
+    def __getitem__(self, index: int) -> bytes: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Keys": ...
+    def __getitem__(self, index: int | slice) -> "bytes | Keys":
+        chosen = range(len(self))[index]
+        if isinstance(chosen, int):
+            return self.packed[chosen * KEY_SIZE : (chosen + 1) * KEY_SIZE]
+        if chosen.step != 1:
+            return Keys.of(self[position] for position in chosen)
+        parent = self[chosen.start - 1] if chosen.start else self.parent
+        return Keys(self.packed[chosen.start * KEY_SIZE : chosen.stop * KEY_SIZE], parent)
+
+    def __eq__(self, other: object) -> bool:
+        return list(self) == list(other) if isinstance(other, Keys | list | tuple) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(tuple(self))
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} keys>"
+
+
+def make_keys(
+    namespace: bytes,
+    block_tokens: int,
+    token_ids: Iterable[int],
+    adapter: str | None = None,
+    salt: str | None = None,
+    media: Mapping[int, str] | None = None,
+) -> Keys:
+    """`media` maps the position of each medium's first token to a digest of its content."""
+    tokens, block_size = _pack(token_ids), block_tokens * _TOKEN_SIZE
+    parent = _digest(namespace=namespace, adapter=adapter, salt=salt)
+    packed, start = b"", 0
+    for position, digest in sorted(media.items()) if media else ():
+        if position < 0:
+            raise ValueError(f"a medium cannot start at token {position}")
+        end = position // block_tokens * block_size
+        before = _native.chain(parent, tokens[start:end], block_size, True)
+        parent = _digest(parent=before[-KEY_SIZE:] or parent, position=position, medium=digest)
+        packed, start = packed + before, end
+    return Keys(packed + _native.chain(parent, tokens[start:], block_size, True))
+
+
+def bind_hashes(
+    namespace: bytes, block_hashes: Iterable[bytes | str], adapter: str | None = None, salt: str | None = None
+) -> Keys:
+    """One key for each of an engine's own block hashes. No such key equals one that is made from tokens."""
+    root = _digest(namespace=namespace, adapter=adapter, salt=salt, source="hashes")
+    try:
+        encoded = [b"s" + one.encode() if isinstance(one, str) else b"b" + one for one in block_hashes]
+    except TypeError:
+        raise ValueError("block_hashes must hold one bytes or str hash for each block") from None
+    return Keys(b"".join([hashlib.sha256(root + one).digest()[:KEY_SIZE] for one in encoded]))
+
+
+def _digest(**fields: object) -> bytes:
+    return hashlib.sha256(msgspec.json.encode(fields)).digest()[:KEY_SIZE]
+
+
+def _pack(token_ids: Any) -> bytes:
+    if not hasattr(token_ids, "__array__"):
+        return _native.pack_tokens(token_ids if isinstance(token_ids, list) else list(token_ids))
+    import numpy  # the coordinator uses this module, and starts faster without numpy
+
+    tokens = numpy.asarray(token_ids.cpu() if hasattr(token_ids, "cpu") else token_ids)
+    packed = tokens.astype("<u4")
+    if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu") or not numpy.array_equal(tokens, packed):
+        raise ValueError("token_ids must be one row of integers from 0 to 2**32 - 1")
+    return packed.tobytes()
