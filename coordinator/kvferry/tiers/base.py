@@ -18,7 +18,7 @@ from kvferry.device.affinity import AffinityPool
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_OTHER_THREADS = 8  # for small operations, which must not queue behind pages
+_OTHER_THREADS = 8  # For small operations, such as lookups, which must not queue behind page transfers.
 
 
 @dataclass(frozen=True)
@@ -26,53 +26,53 @@ class TierContext:
     """What a tier gets from the coordinator."""
 
     pool: memoryview
-    post: Callable[[Callable[[], object]], None]  # runs a function on the coordinator's thread
+    post: Callable[[Callable[[], object]], None]  # Runs a function later, on the core's thread.
     counters: Counter[str]
     misses: Misses
 
 
 def checksum(identity: bytes, page: memoryview) -> int:
-    """Bound to what the page is meant to be, so that a sound page in the wrong place is wrong too."""
+    """Hash a page together with its identity, so that an intact page stored under the wrong key also fails."""
     return xxhash.xxh3_64_intdigest(page, seed=xxhash.xxh3_64_intdigest(identity))
 
 
 class ThreadedTier(Tier):
-    """A tier whose I/O runs on threads of its own. All else runs on the core's thread."""
+    """A tier whose I/O runs on threads of its own. Everything else runs on the core's thread."""
 
     readers: int
     max_writes: int
 
-    def __init__(self, site: TierContext) -> None:
-        self.site = site
+    def __init__(self, context: TierContext) -> None:
+        self.context = context
         self._threads = AffinityPool(self.readers + self.max_writes + _OTHER_THREADS, f"kvferry-{self.name}")
-        self._reader = cycle([("read", number) for number in range(self.readers)])
-        self._writer = cycle([("write", number) for number in range(self.max_writes)])
-        self._complaint = ""
+        self._read_threads = cycle([("read", number) for number in range(self.readers)])
+        self._write_threads = cycle([("write", number) for number in range(self.max_writes)])
+        self._last_error = ""
 
     def on_overdue(self) -> None:
-        self._complain("an operation is overdue")
+        self._report_error("an operation is overdue")
 
     def tick(self) -> None:
-        """Called a few times a second."""
+        """Do periodic work. The server calls this a few times a second."""
 
     def close(self) -> None:
         self._threads.shutdown(wait=not self.overdue)
 
     def _run(self, thread: Hashable, work: Callable[[], T], then: Callable[[T | Exception], object]) -> None:
-        """Do `work` on one of the tier's threads, and give `then` what it returns or raises."""
+        """Run `work` on the named thread, then call `then` on the core's thread with its result or exception."""
 
         def deliver(future: Future[T]) -> None:
             error = future.exception()
-            self.site.post(lambda: then(error if isinstance(error, Exception) else future.result()))
+            self.context.post(lambda: then(error if isinstance(error, Exception) else future.result()))
 
         self._threads.submit(work, affinity_key=thread).add_done_callback(deliver)
 
-    def _complain(self, problem: object) -> None:
+    def _report_error(self, error: object) -> None:
         """Count a failure, and log it unless it is the same as the last."""
-        self.site.counters[f"{self.name}_errors"] += 1
-        if str(problem) != self._complaint:
-            self._complaint = str(problem)
-            log.warning("the %s tier: %s", self.name, problem)
+        self.context.counters[f"{self.name}_errors"] += 1
+        if str(error) != self._last_error:
+            self._last_error = str(error)
+            log.warning("the %s tier: %s", self.name, error)
 
-    def _page(self, shelf: NamespaceIndex, page: int) -> memoryview:
-        return self.site.pool[page : page + shelf.page_size]
+    def _page(self, namespace: NamespaceIndex, page: int) -> memoryview:
+        return self.context.pool[page : page + namespace.page_size]

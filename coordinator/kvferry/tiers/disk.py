@@ -31,12 +31,12 @@ class DiskTier(ThreadedTier):
     name = "disk"
     indexed = waits_when_busy = True
 
-    def __init__(self, site: TierContext, folders: Sequence[str], size: int, ledger: Ledger, policy: Lru) -> None:
+    def __init__(self, context: TierContext, folders: Sequence[str], size: int, ledger: Ledger, policy: Lru) -> None:
         self.readers = self.max_writes = 4 * len(folders)
-        super().__init__(site)
+        super().__init__(context)
         self._files = Files(folders, size)
         ledger.add_pool(self.name, self._files.capacity)
-        self.index = Catalogue(self._files, ledger, policy, site.misses)
+        self.index = Catalogue(self._files, ledger, policy, context.misses)
 
     def holds(self, shelf: NamespaceIndex, keys: bytes) -> int:
         return self.index.lookup(self._shelf(shelf), keys)
@@ -58,12 +58,12 @@ class DiskTier(ThreadedTier):
         def fetched(outcome: tuple[int, OSError | None] | Exception) -> None:
             good, failure = (0, outcome) if isinstance(outcome, Exception) else outcome
             if good < len(slots):
-                self._complain(failure or "a page failed its checksum")
+                self._report_error(failure or "a page failed its checksum")
                 self._condemn(hold.shelf, keys[good * KEY_SIZE :])
             self.index.release(hold)
             then(good)
 
-        self._run(next(self._reader), fetch, fetched)
+        self._run(next(self._read_threads), fetch, fetched)
 
     def write(
         self, shelf: NamespaceIndex, keys: bytes, pages: Pages, parent: bytes, since: float, then: Counted
@@ -82,7 +82,7 @@ class DiskTier(ThreadedTier):
             entries["checksum"] = self._checksums(shelf, missing, sources)
             self._transfer(shelf, sources, claim.pages, write=True)
 
-        self._run(next(self._writer), put, partial(self._written, claim, entries, then))
+        self._run(next(self._write_threads), put, partial(self._written, claim, entries, then))
 
     def clear(self, model: str | None, then: Cleared) -> None:
         self.index.clear(model and _model_tag(model).hex())
@@ -135,7 +135,7 @@ class DiskTier(ThreadedTier):
     def _written(self, claim: WriteReservation, entries: Entries, then: Counted, failure: Exception | None) -> None:
         size, written = claim.shelf.page_size, not failure and not claim.shelf.cleared
         if failure:
-            self._complain(failure)
+            self._report_error(failure)
         if written:
             self.index.checksums(size)[numpy.array(claim.pages, numpy.int64) // size] = entries["checksum"]
             self.index.commit(claim)
@@ -146,9 +146,9 @@ class DiskTier(ThreadedTier):
     def _condemn(self, shelf: NamespaceIndex, keys: bytes) -> None:
         """Damage seldom stops at one page, so the rest of the prompt goes too, and storing it again repairs it all."""
         slots = self.index.forget(shelf, keys)
-        self.site.counters["corrupt_blocks"] += len(slots)
-        self.site.misses.note(keys, "corrupt")
+        self.context.counters["corrupt_blocks"] += len(slots)
+        self.context.misses.note(keys, "corrupt")
         self._update(partial(self._files.write_table, shelf.page_size, slots, numpy.zeros(len(slots), ENTRY)))
 
     def _update(self, work: Callable[[], None]) -> None:
-        self._run(_TABLES, work, lambda failure: self._complain(failure) if failure else None)
+        self._run(_TABLES, work, lambda failure: self._report_error(failure) if failure else None)

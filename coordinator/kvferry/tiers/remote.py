@@ -47,8 +47,8 @@ class RemoteTier(ThreadedTier):
     indexed = waits_when_busy = False
     readers, max_writes = 3, 2
 
-    def __init__(self, site: TierContext, url: str) -> None:
-        super().__init__(site)
+    def __init__(self, context: TierContext, url: str) -> None:
+        super().__init__(context)
         self._url = url.replace("valkey", "redis", 1) if url.startswith("valkey") else url
         _keep_freed_memory()
         self._client: Any = None
@@ -65,7 +65,7 @@ class RemoteTier(ThreadedTier):
         try:
             self._up = self._probe([])
         except Exception as error:
-            self._complain(error)
+            self._report_error(error)
 
     @property
     def available(self) -> bool:
@@ -103,12 +103,12 @@ class RemoteTier(ThreadedTier):
         def fetched(outcome: tuple[int, bool]) -> None:
             good, corrupt = outcome
             if corrupt:
-                self._complain("a page failed its checksum")
-                self.site.counters["corrupt_blocks"] += 1
-                self.site.misses.note(keys[good * KEY_SIZE :], "corrupt")
+                self._report_error("a page failed its checksum")
+                self.context.counters["corrupt_blocks"] += 1
+                self.context.misses.note(keys[good * KEY_SIZE :], "corrupt")
             then(good)
 
-        self._try(next(self._reader), fetch, fetched, (0, False))
+        self._try(next(self._read_threads), fetch, fetched, (0, False))
 
     def write(
         self, shelf: NamespaceIndex, keys: bytes, pages: Pages, parent: bytes, since: float, then: Counted
@@ -123,7 +123,7 @@ class RemoteTier(ThreadedTier):
                 pipeline.set(name, b"".join([body, _trailer(name, body)]), ex=_PAGE_LIFETIME)
             return len(pipeline.execute())
 
-        self._try(next(self._writer), put, then, 0)
+        self._try(next(self._write_threads), put, then, 0)
 
     def clear(self, model: str | None, then: Cleared) -> None:
         def sent(outcome: bool | Exception) -> None:
@@ -142,7 +142,7 @@ class RemoteTier(ThreadedTier):
         self._run(_CONTROL, partial(self._probe, [model]), sent)
 
     def flush(self, then: Flushed) -> None:
-        self.site.post(partial(then, None))
+        self.context.post(partial(then, None))
 
     def on_overdue(self) -> None:
         super().on_overdue()
@@ -157,7 +157,7 @@ class RemoteTier(ThreadedTier):
             self._next_probe = time.monotonic() + _PROBE_INTERVAL
             if outcome is True:
                 self._strike_off(clears)
-                self._up, self._complaint = True, ""
+                self._up, self._last_error = True, ""
                 log.warning("the remote tier is back")
 
         self._run(_CONTROL, partial(self._probe, clears), probed)
@@ -220,12 +220,12 @@ class RemoteTier(ThreadedTier):
         self._run(thread, lambda: work() if self._up else nothing, ended)
 
     def _fail(self, error: Exception) -> None:
-        self._complain(error)
+        self._report_error(error)
         if not isinstance(error, redis.OutOfMemoryError):
             self._up = False
 
-    def _complain(self, problem: object) -> None:
-        super()._complain(self._redacted(problem))
+    def _report_error(self, problem: object) -> None:
+        super()._report_error(self._redacted(problem))
 
     def _redacted(self, problem: object) -> str:
         text = str(problem)[:300]
