@@ -74,7 +74,7 @@ class ClientSession(ReplicaMember):
         self.group.check_serving()
         if parcel.consumer:
             raise AlreadyRead("the handoff has already been claimed")
-        if parcel.hold is None or parcel.hold.shelf.digest != self.group.namespace:
+        if parcel.hold is None or parcel.hold.namespace.digest != self.group.namespace:
             raise ValueError(f"the handoff was not published for the model and geometry of {self.group.label}")
         parcel.consumer = self
 

@@ -74,7 +74,7 @@ class Publication(_Courier, Store):
     def _arrived(self) -> None:
         claim, self._claim = self._claim, None
         assert claim
-        self.parcel.keys, self.parcel.hold = self.keys, self.hub.index.pin(claim.shelf, self.keys.packed)
+        self.parcel.keys, self.parcel.hold = self.keys, self.hub.index.pin(claim.namespace, self.keys.packed)
         self.hub.lower.write_behind(claim, self.keys[: self.whole_blocks], self.submitted)
 
 

@@ -90,6 +90,8 @@ class Hub:
         moment = time.monotonic()
         self._cleared_at = {None: moment} if model is None else self._cleared_at | {model: moment}
         self.index.clear(model)
+        while self.index.collect():
+            pass
         self.lower.clear(model, then)
         self.handoffs.clear(model)
         for replica in list(self.replicas.values()):

@@ -115,7 +115,7 @@ class Lower:
 
         def landed(good: int) -> None:
             if good == len(claim.pages):
-                self._site.counters[f"{tier.name}_read_bytes"] += good * claim.shelf.page_size
+                self._site.counters[f"{tier.name}_read_bytes"] += good * claim.namespace.page_size
                 self._index.commit(claim)
             else:
                 self._index.release(claim)
@@ -127,14 +127,14 @@ class Lower:
             then(0)
 
         ended = self._watch(tier, _IO_PATIENCE, landed, give_up, late=partial(self._index.release, claim))
-        tier.read(claim.shelf, keys, claim.pages, ended)
+        tier.read(claim.namespace, keys, claim.pages, ended)
 
     def write_behind(self, claim: WriteReservation, keys: Keys, since: float) -> None:
         """Take over a store's claim on `keys`, and release it when every tier has what it lacks."""
         # Not the claim's own runs: one that it rode on may have been abandoned, and stored again by someone else.
         pages = self._index.pin_more(claim, keys.packed) if self.tiers else no_pages()
         behind = _Behind(claim, keys, pages, since)
-        step, whole = chunk_blocks(claim.shelf), range(len(pages))
+        step, whole = chunk_blocks(claim.namespace), range(len(pages))
         for tier, queue in self._queues.items():
             # A tier that cannot tell what it has gets the new blocks only: older ones may predate another host's clear.
             for span in [whole] if tier.indexed else [whole[gap.start : gap.stop] for gap in claim.gaps]:
@@ -221,7 +221,7 @@ class Lower:
             self._flushes.pop()()
 
     def _write(self, tier: Tier, behind: _Behind, chunk: slice) -> None:
-        shelf, keys, queue = behind.claim.shelf, behind.keys[chunk], self._queues[tier]
+        shelf, keys, queue = behind.claim.namespace, behind.keys[chunk], self._queues[tier]
 
         def written(count: int = 0) -> None:
             self._site.counters[f"{tier.name}_written_bytes"] += count * shelf.page_size

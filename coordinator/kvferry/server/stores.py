@@ -26,13 +26,13 @@ class Store(Transfer):
             return
 
         lower, keys = self.hub.lower, self.keys[self._start :]
-        whole = self.hub.index.lookup(claim.shelf, keys.packed) == len(keys)
+        whole = self.hub.index.lookup(claim.namespace, keys.packed) == len(keys)
         self._claim = None
         if not self._failed and (whole or claim.pages or not lower.writing):
             lower.write_behind(claim, keys, self.submitted)
         else:
             self.hub.index.release(claim)
-        cached = sum(lower.known(claim.shelf, self.keys.packed).values())
+        cached = sum(lower.known(claim.namespace, self.keys.packed).values())
         if whole or coming or self._failed:
             self._finish_with(cached)
         elif unready:
@@ -40,7 +40,7 @@ class Store(Transfer):
         elif lower.writing and self._wait(_ROOM_PATIENCE):
             if not self._wait(_ROOM_PATIENCE - 1):
                 lower.shed()
-        elif (on_disk := lower.kept(claim.shelf, self.keys.packed)) > self._start:
+        elif (on_disk := lower.kept(claim.namespace, self.keys.packed)) > self._start:
             self._start = on_disk
             self.advance()
         else:

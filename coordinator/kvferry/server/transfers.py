@@ -29,7 +29,7 @@ class Leg:
 
     @property
     def size(self) -> int:
-        return len(self.hold.pages) * self.hold.shelf.page_size
+        return len(self.hold.pages) * self.hold.namespace.page_size
 
 
 class Transfer:

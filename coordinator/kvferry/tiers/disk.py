@@ -43,7 +43,7 @@ class DiskTier(ThreadedTier):
 
     def read(self, shelf: NamespaceIndex, keys: bytes, pages: Pages, then: Counted) -> None:
         hold = self.index.pin(self._shelf(shelf), keys[: len(pages) * KEY_SIZE])
-        slots, size = hold.pages, hold.shelf.page_size
+        slots, size = hold.pages, hold.namespace.page_size
         expected = self.index.checksums(size)[numpy.array(slots, numpy.int64) // size].tolist()
 
         def fetch() -> tuple[int, OSError | None]:
@@ -59,7 +59,7 @@ class DiskTier(ThreadedTier):
             good, failure = (0, outcome) if isinstance(outcome, Exception) else outcome
             if good < len(slots):
                 self._report_error(failure or "a page failed its checksum")
-                self._condemn(hold.shelf, keys[good * KEY_SIZE :])
+                self._condemn(hold.namespace, keys[good * KEY_SIZE :])
             self.index.release(hold)
             then(good)
 
@@ -75,7 +75,7 @@ class DiskTier(ThreadedTier):
             return
         gaps = [slice(gap.start * KEY_SIZE, gap.stop * KEY_SIZE) for gap in claim.gaps]
         missing, parents = (b"".join(row[gap] for gap in gaps) for row in (keys, parent.rjust(KEY_SIZE, b"\0") + keys))
-        entries = self.index.new_entries(claim.shelf, missing, parents)
+        entries = self.index.new_entries(claim.namespace, missing, parents)
         sources = [pages[position] for gap in claim.gaps for position in gap]
 
         def put() -> None:
@@ -86,6 +86,8 @@ class DiskTier(ThreadedTier):
 
     def clear(self, model: str | None, then: Cleared) -> None:
         self.index.clear(model and _model_tag(model).hex())
+        while self.index.collect():
+            pass
 
         def strike_out() -> None:
             for size in list(self._files.slot_sizes):
@@ -133,7 +135,7 @@ class DiskTier(ThreadedTier):
                 view[:] = slot[:-padding]
 
     def _written(self, claim: WriteReservation, entries: Entries, then: Counted, failure: Exception | None) -> None:
-        size, written = claim.shelf.page_size, not failure and not claim.shelf.cleared
+        size, written = claim.namespace.page_size, not failure and not claim.namespace.cleared
         if failure:
             self._report_error(failure)
         if written:

@@ -26,13 +26,14 @@ class Lru:
 
     def __init__(self) -> None:
         self._ticks = count(1)
+        self._offers = count()  # Breaks ties between runs of one age.
         # For each kind a heap, by age, of every evictable run and of some that no longer are.
         self._queues: defaultdict[int, list[tuple[int, int, Run]]] = defaultdict(list)
 
     def start(self, capacity: int) -> None:
         """The tier holds `capacity` bytes."""
 
-    def recall(self, shelf: NamespaceIndex, keys: bytes) -> Iterator[tuple[int, int, Stamp]]:
+    def recall(self, namespace: NamespaceIndex, keys: bytes) -> Iterator[tuple[int, int, Stamp]]:
         """Divide keys that are about to be stored into ranges, each with the stamp that it had when it was evicted."""
         yield 0, len(keys) // KEY_SIZE, UNUSED
 
@@ -47,7 +48,7 @@ class Lru:
         stamp = run.stamp
         if not run.queued >> stamp.kind & 1:
             run.queued |= 1 << stamp.kind
-            heapq.heappush(self._queues[stamp.kind], (stamp.tick, id(run), run))
+            heapq.heappush(self._queues[stamp.kind], (stamp.tick, next(self._offers), run))
 
     def victim(self, size: int) -> Run | None:
         """The run from whose end to free up to `size` bytes. Offer again what is left of it."""
@@ -85,8 +86,8 @@ class Adaptive(Lru):
     def start(self, capacity: int) -> None:
         self._history = History(capacity)
 
-    def recall(self, shelf: NamespaceIndex, keys: bytes) -> Iterator[tuple[int, int, Stamp]]:
-        return self._history.recall(keys, shelf.page_size)
+    def recall(self, namespace: NamespaceIndex, keys: bytes) -> Iterator[tuple[int, int, Stamp]]:
+        return self._history.recall(keys, namespace.page_size)
 
     def use(self, runs: list[Run], use: Use) -> None:
         """One request gives its blocks one more turn, in however many loads and stores it comes."""
@@ -99,7 +100,7 @@ class Adaptive(Lru):
         for old, group in [(old, list(group)) for old, group in groupby(path, attrgetter("stamp"))]:
             blocks = sum([len(run.pages) for run in group])
             if not isinstance(old, Visit):
-                visit = _visit_for_new(last, group[0].shelf.page_size, use is Use.STRAY)
+                visit = _visit_for_new(last, group[0].namespace.page_size, use is Use.STRAY)
                 visit.added += blocks
             else:
                 ongoing = use is not Use.LOAD and (old.loaded or (use is Use.EXTEND and group[-1] is runs[0]))
@@ -127,7 +128,7 @@ class Adaptive(Lru):
         worth, now = self._history.odds.worth, self._history.now
         least, _, kind = min([(worth(kind, now - heap[0][0]), heap[0][0], kind) for kind, heap in self._queues.items()])
         run = self._queues[kind][0][2]
-        if self._history.affords(min(size, len(run.pages) * run.shelf.page_size), least):
+        if self._history.affords(min(size, len(run.pages) * run.namespace.page_size), least):
             return kind
         return super()._choose(size)
 

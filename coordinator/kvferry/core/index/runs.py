@@ -1,5 +1,6 @@
 """Runs: blocks that follow each other in a prompt and are cached, used and pinned together."""
 
+import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -30,12 +31,13 @@ class Run(msgspec.Struct, eq=False, gc=False):
     They are hidden from the garbage collector, which would otherwise walk every key: a second, at ten million.
     """
 
-    shelf: "NamespaceIndex"
+    namespace: "NamespaceIndex"
     keys: bytes
     pages: Pages
     parent: "Run | None"
     stamp: Stamp
     ready: bool = False  # every rank has written its pages
+    stored_at: float = -math.inf
     pins: int = 0
     children: int = 0
     queued: int = 0  # the policy's queues that have an entry for it, one bit a kind
@@ -89,7 +91,7 @@ class NamespaceIndex:
         Whoever pinned `run` still holds the rest, and so through it the first part.
         """
         at = blocks * KEY_SIZE
-        head = Run(self, run.keys[:at], run.pages[:blocks], run.parent, run.stamp, ready=True, children=1)
+        head = Run(self, run.keys[:at], run.pages[:blocks], run.parent, run.stamp, True, run.stored_at, children=1)
         run.keys, run.pages, run.parent = run.keys[at:], run.pages[blocks:], head
         self.runs.enter(head.keys, head)
         return head
@@ -107,6 +109,7 @@ class NamespaceIndex:
             head = run
         for run in rest:
             self.runs.enter(run.keys, head)
+            head.stored_at = min(head.stored_at, run.stored_at)
             head.keys, head.pages, head.children = head.keys + run.keys, head.pages + run.pages, 0
             run.keys, run.pages, run.parent, run.children = b"", no_pages(), None, 0
         return head

@@ -23,6 +23,10 @@ class KeyTable(Generic[Value]):
     def get(self, key: bytes) -> Value | None:
         return self._shards[key[0]].get(key) if key else None
 
+    def items(self) -> Iterator[tuple[bytes, Value]]:
+        for shard in self._shards:
+            yield from shard.items()
+
     def absent_prefix(self, keys: bytes) -> int:
         """How many leading keys are not here."""
         return next(compress(count(), map(contains, self._shards_of(keys), split(keys))), len(keys) // KEY_SIZE)
