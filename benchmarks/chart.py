@@ -24,7 +24,7 @@ def draw(verdicts: list[Verdict], path: Path) -> None:
     panels = [
         (title, shown, logarithmic)
         for title, references, logarithmic in _PANELS
-        if (shown := [verdict for verdict in verdicts if verdict.figure and verdict.against in references])
+        if (shown := [verdict for verdict in verdicts if verdict.measurement and verdict.against in references])
     ]
     heights = [len(shown) for _, shown, _ in panels]
     with matplotlib.rc_context({"svg.hashsalt": "kvferry", "svg.fonttype": "none", "font.size": 9}):

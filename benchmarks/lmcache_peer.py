@@ -22,24 +22,24 @@ from lmcache.v1.multiprocess import native_completion
 from lmcache.v1.multiprocess.token_codec import pack_token_ids
 
 from kvferry.cli.benchmarks.dispatcher import Handlers, Submit
-from kvferry.cli.benchmarks.rig import Cache, Prompt
+from kvferry.cli.benchmarks.harness import Cache, Prompt
 from kvferry.cli.launcher.synthetic import SyntheticKv
 from kvferry.config import Config, ModelConfig
 from kvferry.errors import Unavailable
 
-PATIENCE = 120.0
+TIMEOUT = 120.0
 SETTINGS = {
     "lmcache.mp.mp_transfer_mode": "engine_driven",
     "lmcache.mp.nonblocking_lookup_status": False,  # it waits for the answer, where polling would fight it for the GIL
-    "lmcache.mp.mq_timeout": PATIENCE,
+    "lmcache.mp.mq_timeout": TIMEOUT,
 }
 
 
 def wait_for(condition: Callable[[], object], what: str) -> None:
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not condition():
         if time.monotonic() > deadline:
-            raise Unavailable(f"LMCache did not {what} in {PATIENCE:g} s")
+            raise Unavailable(f"LMCache did not {what} in {TIMEOUT:g} s")
         time.sleep(0.001)
 
 
@@ -47,10 +47,10 @@ class LMCache(Cache):
     def __init__(self, stack: ExitStack, url: str, kv: SyntheticKv, model: ModelConfig, folder: Path | None) -> None:
         super().__init__(kv, model)
         alone = adapters.ParallelStrategy(False, vllm_world_size=1, vllm_worker_id=0, tp_size=1, pp_size=1, n_servers=1)
-        terms = zmq.Context.instance(), model.name, model.block_tokens, alone
-        self._scheduler = adapters.LMCacheMPSchedulerAdapter([url], *terms, extra_config=SETTINGS)
+        common = zmq.Context.instance(), model.name, model.block_tokens, alone
+        self._scheduler = adapters.LMCacheMPSchedulerAdapter([url], *common, extra_config=SETTINGS)
         stack.callback(self._scheduler.shutdown)
-        self._worker = adapters.LMCacheMPWorkerAdapter(url, *terms, extra_config=SETTINGS)
+        self._worker = adapters.LMCacheMPWorkerAdapter(url, *common, extra_config=SETTINGS)
         stack.callback(self._worker.shutdown)
         layers = {str(layer): tensor for layer, tensor in enumerate(kv.tensors)}
         self._worker.register_kv_caches(layers, layout_hints={"kv_layout": "NHD"})
@@ -62,7 +62,7 @@ class LMCache(Cache):
     def store(self, prompt: Prompt) -> None:
         request = self._request()
         self._worker.submit_store_request(request, self._operation(prompt, pack_token_ids(prompt.tokens)), None)
-        if not self._worker.store_futures.pop(request).result(PATIENCE):
+        if not self._worker.store_futures.pop(request).result(TIMEOUT):
             raise Unavailable("LMCache refused a store")
         self._stored.append(prompt)
         self._chunks += len(prompt.blocks) // self._worker.blocks_in_chunk
@@ -72,13 +72,13 @@ class LMCache(Cache):
         self._scheduler.maybe_submit_lookup_request(request, packed)
         while (hit := self._scheduler.check_lookup_result(request)) is None:
             time.sleep(0)  # lets its messaging thread run
-        self._locked[prompt.marks] = request, packed, hit
+        self._locked[prompt.content_keys] = request, packed, hit
         return int(hit) // self.model.block_tokens
 
     def load(self, prompt: Prompt) -> None:
-        request, packed, _ = self._locked.pop(prompt.marks)
+        request, packed, _ = self._locked.pop(prompt.content_keys)
         self._worker.submit_retrieve_request(request, self._operation(prompt, packed), None)
-        self._worker.retrieve_futures.pop(request)[0].result(PATIENCE)
+        self._worker.retrieve_futures.pop(request)[0].result(TIMEOUT)
 
     def flush(self) -> None:
         """It has no call for this, so its files are counted, and then synced as kvferry's are."""
@@ -89,7 +89,7 @@ class LMCache(Cache):
                     os.fsync(file.fileno())
             self._synced = self._files()
 
-    def cool(self) -> None:
+    def drop_from_memory(self) -> None:
         self.make_room()
         for path in self._files():
             with path.open("rb") as file:
@@ -101,7 +101,7 @@ class LMCache(Cache):
         if not self._scheduler.reset_cache():
             raise Unavailable("LMCache did not empty its pool")
 
-    def settle(self) -> None:
+    def finish_requests(self) -> None:
         """Its stores become visible a little after they are reported done, and its lookups hold locks."""
         while self._stored:
             wait_for(partial(self._is_visible, self._stored.pop()), "show a store")
@@ -180,10 +180,10 @@ def _warm(peer: LMCache, pool_size: int) -> None:
         prompt.tokens[0] = 128_000 + number
         peer.store(prompt)
         peer.flush()
-        peer.settle()
+        peer.finish_requests()
         peer.lookup(prompt)
         peer.load(prompt)
-        peer.settle()
+        peer.finish_requests()
 
 
 def _remove_segments(name: str) -> None:

@@ -13,9 +13,9 @@ from pathlib import Path
 import msgspec
 import psutil
 from chart import draw
-from tables import Results, Run, judge, rewrite
+from tables import SPEED_SUITES, Results, Run, judge, rewrite
 
-from kvferry.cli.benchmarks import SPEED_SUITES, Figure
+from kvferry.cli.benchmarks import Measurement
 from kvferry.units import Size
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -62,9 +62,9 @@ def measure(suite: str, arguments: argparse.Namespace, *, with_peer: bool) -> Ru
     command += ["--peer", str(ROOT / "benchmarks/lmcache_peer.py")] if with_peer else []
     started = time.monotonic()
     output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
-    figures = msgspec.json.decode(output, type=dict[str, list[Figure]])["figures"]
-    for figure in figures:
-        print(" ", *filter(None, figure.row()), sep=" | ", flush=True)
+    figures = msgspec.json.decode(output, type=dict[str, list[Measurement]])["figures"]
+    for measurement in figures:
+        print(" ", *filter(None, measurement.row()), sep=" | ", flush=True)
     print(f"  in {time.monotonic() - started:.0f} s", flush=True)
     return Run(machine(), figures)
 

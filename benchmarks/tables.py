@@ -1,4 +1,4 @@
-"""The targets, and the tables of docs/benchmarks.md. A figure is shown in one table only."""
+"""The targets, and the tables of docs/benchmarks.md. A measurement is shown in one table only."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 import msgspec
 
-from kvferry.cli.benchmarks import Figure, rounded
+from kvferry.cli.benchmarks import SUITES, Measurement, rounded
+
+# The suites of this page. The others have their results in docs/cuda.md and docs/eviction.md.
+SPEED_SUITES = [suite for suite in SUITES if suite not in ("gpu", "index", "policy")]
 
 LMCACHE, COPY, RAW, IDLE = "LMCache", "contiguous copy", "raw direct I/O", "idle"
 BASELINE = ""  # whatever the `--baseline` file is called
 
-# For each figure, the least ratio against each reference.
+# For each measurement, the least ratio against each reference.
 TARGETS = {
     "Store 4,096 tokens": {LMCACHE: 6, COPY: 0.85},
     "Load 4,096 tokens": {LMCACHE: 2.5, COPY: 0.9},
@@ -37,7 +40,7 @@ _MARKED = re.compile(r"(<!-- begin (\w+) -->\n).*?(<!-- end \2 -->)", re.DOTALL)
 
 class Run(msgspec.Struct):
     machine: str
-    figures: list[Figure]
+    figures: list[Measurement]
 
 
 Results = dict[str, Run]  # by suite
@@ -47,11 +50,11 @@ class Verdict(NamedTuple):
     name: str
     against: str
     target: float
-    figure: Figure | None  # None if nothing was set against this reference
+    measurement: Measurement | None  # None if nothing was set against this reference
 
     @property
     def ratio(self) -> float:
-        return (self.figure and self.figure.ratio) or 0.0
+        return (self.measurement and self.measurement.ratio) or 0.0
 
     @property
     def met(self) -> bool:
@@ -60,11 +63,15 @@ class Verdict(NamedTuple):
 
 def judge(results: Results) -> list[Verdict]:
     """Where a reference was timed in several modes, its fastest counts."""
-    figures = [figure for run in results.values() for figure in run.figures if figure.ratio]
+    figures = [measurement for run in results.values() for measurement in run.figures if measurement.ratio]
     verdicts = []
     for name, targets in TARGETS.items():
         for against, target in targets.items():
-            modes = [figure for figure in figures if figure.name == name and figure.against.startswith(against)]
+            modes = [
+                measurement
+                for measurement in figures
+                if measurement.name == name and measurement.against.startswith(against)
+            ]
             verdicts.append(Verdict(name, against, target, min(modes, key=lambda one: one.ratio or 0, default=None)))
     return verdicts
 
@@ -72,33 +79,33 @@ def judge(results: Results) -> list[Verdict]:
 def rewrite(page: str, results: Results) -> str:
     """Replace what lies between each `<!-- begin NAME -->` and its end. A suite's name gives its other figures."""
     verdicts = judge(results)
-    judged = {verdict.name for verdict in verdicts if verdict.figure}
+    judged = {verdict.name for verdict in verdicts if verdict.measurement}
     rest = {suite: [one for one in run.figures if one.name not in judged] for suite, run in results.items()}
     sweep = rest.pop("sweep", [])
-    parts = {
-        suite: _table(_HEADER, map(Figure.row, figures)) if figures else "Its figures are among the targets."
+    sections = {
+        suite: _table(_HEADER, map(Measurement.row, figures)) if figures else "Its figures are among the targets."
         for suite, figures in rest.items()
         if results[suite].figures
     }
-    parts |= {
+    sections |= {
         "targets": _targets(verdicts),
         "machine": _machines(results),
-        "sweep": _grid([figure for figure in sweep if ": " in figure.name]),
-        "capacity": _table(_HEADER, (figure.row() for figure in sweep if ": " not in figure.name)),
+        "sweep": _grid([measurement for measurement in sweep if ": " in measurement.name]),
+        "capacity": _table(_HEADER, (measurement.row() for measurement in sweep if ": " not in measurement.name)),
     }
-    return _MARKED.sub(lambda found: f"{found[1]}{parts.get(found[2]) or 'Not measured.'}\n{found[3]}", page)
+    return _MARKED.sub(lambda found: f"{found[1]}{sections.get(found[2]) or 'Not measured.'}\n{found[3]}", page)
 
 
 def _targets(verdicts: list[Verdict]) -> str:
     rows, last = [], None
     for verdict in verdicts:
-        if verdict.figure:
-            name, ours, *theirs = verdict.figure.row()
+        if verdict.measurement:
+            name, ours, *theirs = verdict.measurement.row()
             cells = [*(("", "") if name == last else (name, ours)), *theirs]
             last = name
         else:
             cells = [verdict.name, "", verdict.against or "baseline", "", ""]
-        met = "not measured" if not verdict.figure else "yes" if verdict.met else "**no**"
+        met = "not measured" if not verdict.measurement else "yes" if verdict.met else "**no**"
         rows.append([*cells, rounded(verdict.target), met])
     return _table((*_HEADER, "Target", "Met"), rows)
 
@@ -112,12 +119,12 @@ def _machines(results: Results) -> str:
     return "\n".join(f"- {', '.join(names)}: {machine}." for machine, names in suites.items())
 
 
-def _grid(figures: list[Figure]) -> str:
+def _grid(figures: list[Measurement]) -> str:
     """Figures named `ROW: COLUMN`. One that has a reference gets a second column, for its ratio."""
     rows: dict[str, dict[str, str]] = {}
-    for figure in figures:
-        row, column = figure.name.split(": ")
-        _, ours, against, _, ratio = figure.row()
+    for measurement in figures:
+        row, column = measurement.name.split(": ")
+        _, ours, against, _, ratio = measurement.row()
         rows.setdefault(row, {})[column[0].upper() + column[1:]] = ours
         if against:
             rows[row][f"{column.capitalize()} ÷ {against}"] = ratio

@@ -1,12 +1,15 @@
 """The benchmarks' tables and chart, from given figures. Nothing here is timed."""
 
+import json
+from argparse import Namespace
 from importlib import import_module
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
-from kvferry.cli.benchmarks import OURS, SPEED_SUITES, Figure, alternate, compared, outside_code
+from kvferry.cli import bench
+from kvferry.cli.benchmarks import OURS, SUITES, Measurement, alternate, compared, load_peer_definitions
 from kvferry.errors import ConfigError
 
 ROOT = Path(__file__).parents[2]
@@ -22,13 +25,13 @@ def tables(monkeypatch):
 def results(tables):
     disk = {OURS: [3, 4, 5], "LMCache, buffered": [0.5] * 3, "LMCache, direct": [2] * 3, "raw direct I/O": [4] * 3}
     sweep = [
-        Figure("TP=8: store", 5, "GB/s", "copy", 10),
-        Figure("TP=8: coordinator memory", 30, "MB"),
-        Figure("Capacity", 900, "requests/s", "need", 100),
+        Measurement("TP=8: store", 5, "GB/s", "copy", 10),
+        Measurement("TP=8: coordinator memory", 30, "MB"),
+        Measurement("Capacity", 900, "requests/s", "need", 100),
     ]
     return {
-        "disk": tables.Run("A machine", [*compared("Store to disk", disk, "GB/s"), Figure("Restart", 2, "s")]),
-        "control": tables.Run("A machine", [Figure("Task round trip, TP=4", 100, "µs", "some queue", 2000)]),
+        "disk": tables.Run("A machine", [*compared("Store to disk", disk, "GB/s"), Measurement("Restart", 2, "s")]),
+        "control": tables.Run("A machine", [Measurement("Task round trip, TP=4", 100, "µs", "some queue", 2000)]),
         "sweep": tables.Run("A machine", sweep),
     }
 
@@ -51,9 +54,9 @@ def test_the_page_sets_each_target_against_the_fastest_mode_and_shows_a_figure_o
     assert "3.5 to 4.5" not in tables.rewrite(page, {})
 
 
-def test_the_page_has_a_place_for_every_suite():
+def test_the_page_has_a_place_for_every_suite(tables):
     page = (ROOT / "docs/benchmarks.md").read_text()
-    assert [suite for suite in SPEED_SUITES if f"<!-- begin {suite} -->" not in page] == []
+    assert [suite for suite in tables.SPEED_SUITES if f"<!-- begin {suite} -->" not in page] == []
 
 
 def test_the_chart_shows_what_was_measured(tables, results, tmp_path):
@@ -73,7 +76,18 @@ def test_sides_take_turns_at_going_first_and_the_warm_up_is_dropped():
 
 def test_a_peer_file_that_is_missing_or_incomplete_is_refused(tmp_path):
     with pytest.raises(ConfigError, match="is not a file"):
-        outside_code(str(tmp_path / "peer.py"), "CACHES")
+        load_peer_definitions(str(tmp_path / "peer.py"), "CACHES")
     (tmp_path / "peer.py").touch()
     with pytest.raises(ConfigError, match="does not define CACHES"):
-        outside_code(str(tmp_path / "peer.py"), "CACHES")
+        load_peer_definitions(str(tmp_path / "peer.py"), "CACHES")
+
+
+@pytest.mark.parametrize("suite", SUITES)
+def test_the_command_finds_every_suite(suite, monkeypatch, capsys):
+    def with_nothing_timed(name):
+        monkeypatch.setattr(module := import_module(name), "measure", lambda _: [Measurement(module.__name__, 1, "s")])
+        return module
+
+    monkeypatch.setattr(bench, "import_module", with_nothing_timed)
+    bench.bench(Namespace(suites=[suite], json="-"))
+    assert json.loads(capsys.readouterr().out)["figures"][0]["name"].endswith(f".{suite}")

@@ -1,4 +1,4 @@
-"""`kvferry bench`: each suite is a module whose `measure(arguments)` yields figures."""
+"""`kvferry bench`: each suite is a module whose `measure(arguments)` yields measurements."""
 
 import runpy
 import statistics
@@ -16,17 +16,19 @@ from kvferry.config import Config, ModelConfig
 from kvferry.errors import ConfigError
 
 QUICK_SUITES = ("control", "copy", "lookup", "dispatcher", "footprint")
-SPEED_SUITES = (*QUICK_SUITES, "latency", "disk", "remote", "faults", "handoff", "commands", "sweep")
-SUITES = (*SPEED_SUITES, "gpu", "index", "policy")
+DEVELOPMENT_SUITES = ("latency", "faults", "handoff", "commands", "sweep", "index", "policy")
+SUITES = (*QUICK_SUITES, "disk", "remote", "gpu", *DEVELOPMENT_SUITES)
 OURS = "kvferry"
 LLAMA_3_8B = ModelConfig("Llama-3-8B", layers=32, kv_heads=8, head_dim=128, dtype="bfloat16", block_tokens=16)
 
-Samples = Mapping[str, Sequence[float]]  # by whose they are
+Samples = Mapping[
+    str, Sequence[float]
+]  # Samples by the name of the side that gave them, such as "kvferry" or "LMCache".
 Spread = tuple[float, float]  # the first and third quartiles
 
 
-class Figure(msgspec.Struct, omit_defaults=True):
-    """A median, and what it is set against in the same run. A ratio above 1 means that kvferry is faster."""
+class Measurement(msgspec.Struct, omit_defaults=True):
+    """A median and its reference from the same run. A ratio above 1 means that kvferry is faster."""
 
     name: str
     value: float
@@ -44,7 +46,7 @@ class Figure(msgspec.Struct, omit_defaults=True):
     @classmethod
     def of(
         cls, name: str, ours: Sequence[float], unit: str, against: str = "", theirs: Sequence[float] = ()
-    ) -> "Figure":
+    ) -> "Measurement":
         reference = statistics.median(theirs) if theirs else None
         return cls(name, statistics.median(ours), unit, against, reference, None, _spread(ours), _spread(theirs))
 
@@ -68,19 +70,19 @@ def rounded(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def compared(name: str, samples: Samples, unit: str, convert: Callable[[float], float] = float) -> list[Figure]:
-    """Our samples against each other side's, or alone if there is no other."""
+def compared(name: str, samples: Samples, unit: str, convert: Callable[[float], float] = float) -> list[Measurement]:
+    """Compare kvferry's samples with those of each other side. With no other side, report them alone."""
     others = {side: list(map(convert, values)) for side, values in samples.items()}
     ours = others.pop(OURS)
-    return [Figure.of(name, ours, unit, *other) for other in others.items()] or [Figure.of(name, ours, unit)]
+    return [Measurement.of(name, ours, unit, *other) for other in others.items()] or [Measurement.of(name, ours, unit)]
 
 
-def throughput(name: str, seconds: Samples, size: int) -> list[Figure]:
+def throughput(name: str, seconds: Samples, size: int) -> list[Measurement]:
     return compared(name, seconds, "GB/s", lambda taken: size / taken / 1e9)
 
 
 def alternate(sides: Mapping[str, Callable[[], Sequence[float]]], rounds: int, warm_up: int = 0) -> list[Samples]:
-    """Give the sides turns, with another going first in each round. Returns samples for each value that they give."""
+    """Run each side once a round, rotating which goes first. Returns one `Samples` for each value that a side gives."""
     turns: dict[str, list[Sequence[float]]] = {side: [] for side in sides}
     names = list(sides)
     for number in range(warm_up + rounds):
@@ -101,7 +103,7 @@ def timed(action: Callable[[], object]) -> float:
 
 
 def timed_from_rest(action: Callable[[], object]) -> float:
-    """torch's threads spin for some milliseconds after their work, on the cores that the next action needs."""
+    """Time an action after a short sleep, because torch's threads keep spinning for a while after their work."""
     time.sleep(0.02)
     return timed(action)
 
@@ -111,13 +113,13 @@ def median_time(action: Callable[[], object], times: int) -> float:
 
 
 def cpu_seconds(pids: Iterable[int]) -> float:
-    """From the scheduler's own count: psutil's is in ticks, which are too coarse for this."""
+    """The processes' CPU time, from the kernel's scheduler. psutil counts in ticks, which are too coarse."""
     threads = (file for pid in pids for file in Path(f"/proc/{pid}/task").glob("*/schedstat"))
     return sum(int(file.read_text().split()[0]) for file in threads) / 1e9
 
 
-def outside_code(path: str | None, name: str) -> dict[str, Any]:
-    """The sides, by their names, that a `--peer` or `--baseline` file defines as `name`; none without a file."""
+def load_peer_definitions(path: str | None, name: str) -> dict[str, Any]:
+    """Run a `--peer` or `--baseline` file and return what it defines as `name`, keyed by the peers' names."""
     if not path:
         return {}
     if not Path(path).is_file():

@@ -7,11 +7,11 @@ from functools import partial
 
 from kvferry.cli.benchmarks import (
     OURS,
-    Figure,
+    Measurement,
     alternate,
     compared,
+    load_peer_definitions,
     median_time,
-    outside_code,
     private_coordinator,
     timed,
 )
@@ -26,9 +26,11 @@ _ROUNDS = 5
 _TASK = (list(range(64)), list(range(64)), 1)  # device blocks, host pages and a number
 
 
-def measure(arguments: Namespace) -> Iterator[Figure]:
+def measure(arguments: Namespace) -> Iterator[Measurement]:
     """The baseline's `measure(tp)` gives a round trip in seconds, and tasks a second."""
-    baselines = {name: partial(theirs, _TP) for name, theirs in outside_code(arguments.baseline, "measure").items()}
+    baselines = {
+        name: partial(theirs, _TP) for name, theirs in load_peer_definitions(arguments.baseline, "measure").items()
+    }
     with private_coordinator({"host.size": "1MiB"}) as coordinator, ExitStack() as stack:
         for rank in range(_TP):
             child = Child(f"rank {rank}", f"{__name__}:acknowledge_everything")

@@ -7,8 +7,8 @@ from itertools import count
 
 import torch
 
-from kvferry.cli.benchmarks import LLAMA_3_8B, Figure, alternate, throughput, timed_from_rest
-from kvferry.cli.benchmarks.rig import Cache, rivals
+from kvferry.cli.benchmarks import LLAMA_3_8B, Measurement, alternate, throughput, timed_from_rest
+from kvferry.cli.benchmarks.harness import Cache, open_caches
 from kvferry.cli.launcher.synthetic import SyntheticKv
 
 CEILING = "contiguous copy"
@@ -16,11 +16,11 @@ _CASES = {1: (4096, 256), 8: (32768,)}  # tokens, by the TP size of which one ra
 _ROUNDS, _WARM_UP = 9, 2
 
 
-def measure(arguments: Namespace) -> Iterator[Figure]:
+def measure(arguments: Namespace) -> Iterator[Measurement]:
     for tp, lengths in _CASES.items():
         blocks, block_size = max(lengths) // LLAMA_3_8B.block_tokens, LLAMA_3_8B.shard_size(tp)
         kv = SyntheticKv(LLAMA_3_8B, tp, 0, 2 * blocks)
-        with rivals(arguments.peer, kv, LLAMA_3_8B, {"host.size": 2 * blocks * block_size}) as caches:
+        with open_caches(arguments.peer, kv, LLAMA_3_8B, {"host.size": 2 * blocks * block_size}) as caches:
             for tokens in lengths:
                 size = tokens // LLAMA_3_8B.block_tokens * block_size
                 sides = {name: partial(_turn, cache, tokens, count(tokens)) for name, cache in caches.items()}

@@ -11,8 +11,8 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from kvferry.cli.benchmarks import LLAMA_3_8B, Figure, alternate, private_coordinator, throughput, timed
-from kvferry.cli.benchmarks.rig import Cache, rig, rivals
+from kvferry.cli.benchmarks import LLAMA_3_8B, Measurement, alternate, private_coordinator, throughput, timed
+from kvferry.cli.benchmarks.harness import Cache, open_caches, open_kvferry
 from kvferry.cli.launcher.synthetic import SyntheticKv
 from kvferry.config import ModelConfig
 
@@ -24,22 +24,22 @@ _TINY = ModelConfig("tiny", layers=1, kv_heads=1, head_dim=64)  # 4 KiB pages
 _TINY_BLOCKS = 25_000
 
 
-def measure(arguments: Namespace) -> Iterator[Figure]:
+def measure(arguments: Namespace) -> Iterator[Measurement]:
     kv = SyntheticKv(LLAMA_3_8B, 1, 0, _SIZE // LLAMA_3_8B.shard_size(1))
     with tempfile.TemporaryDirectory(prefix="kvferry-", dir=arguments.folder) as folder:
         settings = {"host.size": 2 * _SIZE, "disk.path": f"{folder}/kvferry", "disk.size": (_ROUNDS + 2) * _SIZE}
-        with rivals(arguments.peer, kv, LLAMA_3_8B, settings) as caches:
+        with open_caches(arguments.peer, kv, LLAMA_3_8B, settings) as caches:
             sides = {name: partial(_turn, cache, count()) for name, cache in caches.items()}
             raw = partial(_raw_turn, Path(folder), _raw_memory(), count())
             stores, loads = alternate({**sides, "raw direct I/O": raw}, _ROUNDS, 1)
     yield from throughput("Store to disk", stores, _SIZE)
     yield from throughput("Cold load from disk", loads, _SIZE)
-    yield Figure("Ready after a restart with a million pages", _restart(arguments.folder), "s")
+    yield Measurement("Ready after a restart with a million pages", _restart(arguments.folder), "s")
 
 
 def _turn(cache: Cache, seeds: Iterator[int]) -> tuple[float, float]:
     store = cache.time_stores(prompts := cache.prompts(next(seeds), _PROMPTS))
-    cache.cool()
+    cache.drop_from_memory()
     return store, cache.time_loads(prompts, cold=True)
 
 
@@ -74,8 +74,8 @@ def _raw(fd: int, memory: memoryview, *, write: bool) -> None:
 def _restart(parent: str) -> float:
     with tempfile.TemporaryDirectory(prefix="kvferry-", dir=parent) as folder:
         settings = {"host.size": "256MiB", "disk.path": folder, "disk.size": "5GiB"}
-        with rig(SyntheticKv(_TINY, 1, 0, _TINY_BLOCKS), _TINY, settings) as filling:
-            filling.stock(10**6)
+        with open_kvferry(SyntheticKv(_TINY, 1, 0, _TINY_BLOCKS), _TINY, settings) as filling:
+            filling.populate(10**6)
         restarted = private_coordinator(settings | {"host.size": "1MiB"})
         seconds = timed(restarted.__enter__)
         restarted.__exit__(None, None, None)

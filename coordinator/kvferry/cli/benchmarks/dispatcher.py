@@ -10,7 +10,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from kvferry.cli.benchmarks import OURS, Figure, alternate, compared, outside_code, p99
+from kvferry.cli.benchmarks import OURS, Measurement, alternate, compared, load_peer_definitions, p99
 from kvferry.device.cpu import CpuBackend
 from kvferry.device.dispatcher import Dispatcher
 from kvferry.errors import Unavailable
@@ -22,8 +22,8 @@ _ROUNDS, _SINGLES, _BULK = 5, 150, 200_000
 _PAUSES = 0.0005, 0.0055  # long enough for every thread to sleep, and out of step with a peer that polls
 
 
-def measure(arguments: Namespace) -> Iterator[Figure]:
-    openers = {OURS: _dispatcher, **outside_code(arguments.peer, "DISPATCHERS")}
+def measure(arguments: Namespace) -> Iterator[Measurement]:
+    openers = {OURS: _dispatcher, **load_peer_definitions(arguments.peer, "DISPATCHERS")}
     medians, tails, rates = alternate({name: partial(_turn, opener) for name, opener in openers.items()}, _ROUNDS)
     yield from compared("Stream callback to handler", medians, "µs")
     yield from compared("Stream callback to handler, p99", tails, "µs")

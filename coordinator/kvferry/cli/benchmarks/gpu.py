@@ -1,4 +1,4 @@
-"""`Client.store` and `Client.load` of scattered blocks on a GPU, against what the link and the driver can do."""
+"""`Client.store` and `Client.load` of scattered blocks on a GPU, against what the PCIe link and the driver can do."""
 
 import random
 import statistics
@@ -14,7 +14,7 @@ import numpy
 import torch
 
 from kvferry._native import Completions, Copy, CudaStream, Gpu, Memory
-from kvferry.cli.benchmarks import Figure, median_time, private_coordinator, timed
+from kvferry.cli.benchmarks import Measurement, median_time, private_coordinator, timed
 from kvferry.cli.launcher.synthetic import SyntheticKv
 from kvferry.client.client import Client
 from kvferry.client.worker import Worker
@@ -31,28 +31,28 @@ _MATRIX_SIDE, _PRODUCTS = 8192, 100
 _DIRECTIONS = {"Store": [True], "Load": [False], "Store and load": [True, False]}  # values of to_host
 
 
-def measure(arguments: Namespace) -> Iterator[Figure]:
+def measure(arguments: Namespace) -> Iterator[Measurement]:
     if not torch.cuda.is_available():
         print("torch finds no GPU, so there is nothing to measure.", file=sys.stderr)
         return
-    link = _Link()
+    reference = _ReferenceCopies()
     for kib in _FRAGMENT_KIB:
         with ExitStack() as stack:
-            rig = _Rig(stack, kib)
-            for name, ways in _DIRECTIONS.items():
-                what, size = f"{name}, {kib} KiB fragments", len(ways) * _SIZE / 1e9
-                speed = size / statistics.median(timed(rig.prepare(ways)) for _ in range(_ROUNDS))
-                ceiling = size / median_time(partial(link.copy, ways), _ROUNDS)
-                yield Figure(what, speed, "GB/s", "contiguous pinned copy", ceiling)
-                if len(ways) == 1 and (seconds := link.time_batched(rig, *ways)):
-                    yield Figure(what, speed, "GB/s", "batched DMA", size / seconds)
-            rig.verify()
+            gpu_replica = _GpuReplica(stack, kib)
+            for name, directions in _DIRECTIONS.items():
+                what, size = f"{name}, {kib} KiB fragments", len(directions) * _SIZE / 1e9
+                speed = size / statistics.median(timed(gpu_replica.prepare(directions)) for _ in range(_ROUNDS))
+                ceiling = size / median_time(partial(reference.copy, directions), _ROUNDS)
+                yield Measurement(what, speed, "GB/s", "contiguous pinned copy", ceiling)
+                if len(directions) == 1 and (seconds := reference.time_batched(gpu_replica, *directions)):
+                    yield Measurement(what, speed, "GB/s", "batched DMA", size / seconds)
+            gpu_replica.verify()
             if kib in (4, 32):
-                busy, alone = _time_products(rig)
-                yield Figure(f"bf16 matrix product beside both, {kib} KiB fragments", busy, "ms", "alone", alone)
+                busy, alone = _time_products(gpu_replica)
+                yield Measurement(f"bf16 matrix product beside both, {kib} KiB fragments", busy, "ms", "alone", alone)
 
 
-class _Rig:
+class _GpuReplica:
     """A replica that stores from one half of its blocks and loads into the other, with both halves scattered."""
 
     def __init__(self, stack: ExitStack, kib: int) -> None:
@@ -72,10 +72,10 @@ class _Rig:
         for _ in range(4):  # fills the pool, and so waits until it is pinned
             self.prepare([True])()
 
-    def prepare(self, ways: Sequence[bool]) -> Callable[[], None]:
+    def prepare(self, directions: Sequence[bool]) -> Callable[[], None]:
         """One round, to be timed: a store of a new prompt, a load of the last one, or both at once."""
-        calls = [] if all(ways) else [partial(self._client.load, self._cached, self._targets)]
-        if any(ways):
+        calls = [] if all(directions) else [partial(self._client.load, self._cached, self._targets)]
+        if any(directions):
             self._cached = self._client.keys(self._tokens, salt=str(self._rng.random()))
             calls.append(partial(self._client.store, self._cached, self.sources))
         return lambda: self._finish([call() for call in calls])
@@ -89,7 +89,7 @@ class _Rig:
             raise Unavailable("a transfer of the benchmark fell short")
 
 
-class _Link:
+class _ReferenceCopies:
     """The references, which copy to and from pinned memory with no coordinator."""
 
     def __init__(self) -> None:
@@ -97,18 +97,18 @@ class _Link:
         self._device = torch.zeros(2, _SIZE, dtype=torch.uint8, device="cuda")
         self._streams = [torch.cuda.Stream() for _ in range(2)]  # type: ignore[no-untyped-call]
 
-    def copy(self, ways: Sequence[bool]) -> None:
-        for way, to_host in enumerate(ways):
+    def copy(self, directions: Sequence[bool]) -> None:
+        for number, to_host in enumerate(directions):
             target, source = (self._host, self._device) if to_host else (self._device, self._host)
-            with torch.cuda.stream(self._streams[way]):
-                target[way].copy_(source[way], non_blocking=True)
+            with torch.cuda.stream(self._streams[number]):
+                target[number].copy_(source[number], non_blocking=True)
         torch.cuda.synchronize()
 
-    def time_batched(self, rig: _Rig, to_host: bool) -> float | None:
-        """Seconds for `cuMemcpyBatchAsync` to move the rig's source fragments; None if the driver lacks it."""
-        layout, done = Layout(rig.kv.tensors, rig.kv.block_dim), Completions()
+    def time_batched(self, gpu_replica: _GpuReplica, to_host: bool) -> float | None:
+        """Seconds for `cuMemcpyBatchAsync` to move the replica's source fragments; None if the driver lacks it."""
+        layout, done = Layout(gpu_replica.kv.tensors, gpu_replica.kv.block_dim), Completions()
         memory = Memory(list(layout.fragments), layout.geometry.blocks, self._host.data_ptr(), _SIZE)
-        blocks = numpy.array(rig.sources, numpy.int64).tobytes()
+        blocks = numpy.array(gpu_replica.sources, numpy.int64).tobytes()
         pages = numpy.arange(0, _SIZE, layout.geometry.shard_size, dtype=numpy.int64).tobytes()
         with (
             closing(Gpu(cuda.DRIVER, layout.device.index)) as gpu,
@@ -128,7 +128,7 @@ class _Link:
             return statistics.median(run(to_host) for _ in range(3))
 
 
-def _time_products(rig: _Rig) -> tuple[float, float]:
+def _time_products(gpu_replica: _GpuReplica) -> tuple[float, float]:
     """Median milliseconds for one product beside transfers in both directions, and alone. The two alternate."""
     matrix = torch.randn(_MATRIX_SIDE, _MATRIX_SIDE, dtype=torch.bfloat16, device="cuda")
     torch.cuda.synchronize()
@@ -143,7 +143,7 @@ def _time_products(rig: _Rig) -> tuple[float, float]:
 
     def transfer(stop: threading.Event) -> None:
         while not stop.is_set():
-            rig.prepare([True, False])()
+            gpu_replica.prepare([True, False])()
 
     multiply()
     busy, alone = [], []

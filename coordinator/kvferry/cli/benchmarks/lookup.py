@@ -6,8 +6,8 @@ from argparse import Namespace
 from collections.abc import Iterator
 from functools import partial
 
-from kvferry.cli.benchmarks import Figure, alternate, compared
-from kvferry.cli.benchmarks.rig import Cache, Prompt, rivals
+from kvferry.cli.benchmarks import Measurement, alternate, compared
+from kvferry.cli.benchmarks.harness import Cache, Prompt, open_caches
 from kvferry.cli.launcher.synthetic import SyntheticKv
 from kvferry.config import ModelConfig
 from kvferry.errors import Unavailable
@@ -17,9 +17,9 @@ _LENGTHS = (4096, 32768)
 _ROUNDS, _LOOKUPS = 9, 30
 
 
-def measure(arguments: Namespace) -> Iterator[Figure]:
+def measure(arguments: Namespace) -> Iterator[Measurement]:
     kv = SyntheticKv(_MODEL, 1, 0, max(_LENGTHS) // _MODEL.block_tokens)
-    with rivals(arguments.peer, kv, _MODEL, {"host.size": 128 << 20}) as caches:
+    with open_caches(arguments.peer, kv, _MODEL, {"host.size": 128 << 20}) as caches:
         for tokens in _LENGTHS:
             sides = {}
             for name, cache in caches.items():
@@ -35,7 +35,7 @@ def _turn(cache: Cache, prompt: Prompt) -> list[float]:
         started = time.perf_counter()
         found = cache.lookup(prompt)
         times.append((time.perf_counter() - started) * 1e6)
-        cache.settle()
+        cache.finish_requests()
         if found != len(prompt.blocks):
             raise Unavailable("the benchmark's lookup missed")
     return [statistics.median(times)]

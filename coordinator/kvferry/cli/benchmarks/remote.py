@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
-from kvferry.cli.benchmarks import LLAMA_3_8B, OURS, Figure, throughput, timed
-from kvferry.cli.benchmarks.rig import rig
+from kvferry.cli.benchmarks import LLAMA_3_8B, OURS, Measurement, throughput, timed
+from kvferry.cli.benchmarks.harness import open_kvferry
 from kvferry.cli.launcher.synthetic import SyntheticKv
 
 _SIZE = 512 << 20
@@ -20,7 +20,7 @@ _ROUNDS = 5
 _PIPELINE_DEPTHS = (4, 32, 256)  # the fastest is the reference
 
 
-def measure(arguments: Namespace) -> Iterator[Figure]:
+def measure(arguments: Namespace) -> Iterator[Measurement]:
     program = shutil.which("valkey-server") or shutil.which("redis-server")
     if not program or not find_spec("redis"):
         print("Skipped: it needs valkey-server or redis-server, and the remote extra.", file=sys.stderr)
@@ -28,11 +28,11 @@ def measure(arguments: Namespace) -> Iterator[Figure]:
     kv, rounds = SyntheticKv(LLAMA_3_8B, 1, 0, _SIZE // LLAMA_3_8B.shard_size(1)), []
     with _server(program) as (url, client):
         settings = {"host.size": _SIZE, "remote.url": url}
-        with rig(kv, LLAMA_3_8B, settings) as writer:
+        with open_kvferry(kv, LLAMA_3_8B, settings) as writer:
             writer.time_stores(prompts := writer.prompts(0, 1))
         names = [name for name in client.scan_iter() if b"token" not in name]
         for _ in range(_ROUNDS):
-            with rig(kv, LLAMA_3_8B, settings) as reader:
+            with open_kvferry(kv, LLAMA_3_8B, settings) as reader:
                 rounds.append(
                     [reader.time_loads(prompts, cold=True), *(_bare(client, names, n) for n in _PIPELINE_DEPTHS)]
                 )

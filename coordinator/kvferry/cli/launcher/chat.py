@@ -14,7 +14,7 @@ from kvferry.errors import ConfigError, missing_extra
 from kvferry.manager.child import Child
 from kvferry.units import Size
 
-_PATIENCE = 3600.0  # a replica may be downloading a large model, or running one on a CPU
+_REPLICA_TIMEOUT = 3600.0  # a replica may be downloading a large model, or running one on a CPU
 _DOCUMENTS = 3
 _QUESTIONS = "Which ferry is named first?", "What cargo is in this log?"
 _FERRIES = "Heron", "Marigold", "Petrel", "Juniper", "Tern", "Old Bess"
@@ -77,7 +77,7 @@ class ChatReport(msgspec.Struct):
 
 
 def document(seed: str, lines: int) -> str:
-    """A harbour's log."""
+    """Generate a long text to ask questions about: a harbour's log, with one line a day."""
     pick = random.Random(seed).choice
     return "\n".join(
         f"On day {day} the {pick(_FERRIES)} carried {pick(range(2, 90))} crates of {pick(_CARGO)} "
@@ -117,13 +117,15 @@ def _start(stack: ExitStack, number: int, config: dict[str, Any]) -> Child:
     child = Child(f"replica {number}", "kvferry.cli.launcher.chat_replica:main")
     stack.callback(child.stop)
     child.send(config)
-    child.receive(None, _PATIENCE)  # one at a time, so that a model is downloaded once and nothing is timed meanwhile
+    child.receive(
+        None, _REPLICA_TIMEOUT
+    )  # one at a time, so that a model is downloaded once and nothing is timed meanwhile
     return child
 
 
 def _ask(replica: Child, question: Question) -> Answer:
     replica.send(question)
-    answer: Answer = replica.receive(Answer, _PATIENCE)
+    answer: Answer = replica.receive(Answer, _REPLICA_TIMEOUT)
     return answer
 
 

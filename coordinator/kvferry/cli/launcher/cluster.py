@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import product
 
-from kvferry.cli.launcher.chores import Assignment, Chore
+from kvferry.cli.launcher.commands import RankCommand, RankSpec
 from kvferry.client.client import Client
 from kvferry.client.coordinator import Coordinator
 from kvferry.config import Config
@@ -19,7 +19,7 @@ from kvferry.server.limits import headroom
 log = logging.getLogger(__name__)
 
 _START_TIMEOUT = 600.0  # many ranks may be importing torch on few cores
-_CHORE_TIMEOUT = 60.0
+_COMMAND_TIMEOUT = 60.0
 
 
 def replica_of(config: Config, address: str, engine: str, dp_rank: int) -> Replica:
@@ -37,7 +37,7 @@ def replica_of(config: Config, address: str, engine: str, dp_rank: int) -> Repli
 
 
 def start_coordinator(config: Config, stack: ExitStack) -> Coordinator:
-    """At the default address, where `kvferry status` looks, unless another coordinator has it."""
+    """Start a coordinator at the default address, where `kvferry status` looks. If that is taken, use a private one."""
     try:
         return stack.enter_context(Coordinator(config))
     except AddressInUse:
@@ -48,7 +48,7 @@ def start_coordinator(config: Config, stack: ExitStack) -> Coordinator:
 
 
 class Cluster:
-    """Leaving the `with` block, in any way, leaves no process behind."""
+    """A coordinator and its ranks. Leaving the `with` block, in any way, stops all of their processes."""
 
     coordinator: Coordinator
     clients: list[Client]
@@ -58,14 +58,14 @@ class Cluster:
         self.ranks: dict[tuple[int, int], Child] = {}  # by dp_rank and tp_rank
         self.restarts = 0
         self._engine = f"run-{os.getpid()}"
-        self._seats = list(product(range(config.parallel.dp), range(config.parallel.tp)))
+        self._rank_ids = list(product(range(config.parallel.dp), range(config.parallel.tp)))
 
     def __enter__(self) -> "Cluster":
         with ExitStack() as stack:
             self.coordinator = start_coordinator(self.config, stack)
-            self._spare_memory = headroom().size // len(self._seats)
+            self._spare_memory = headroom().size // len(self._rank_ids)
             stack.callback(self._stop_ranks)
-            self._start_ranks(self._seats)
+            self._start_ranks(self._rank_ids)
             self.clients = [
                 stack.enter_context(Client(replica_of(self.config, self.coordinator.address, self._engine, dp_rank)))
                 for dp_rank in range(self.config.parallel.dp)
@@ -75,17 +75,17 @@ class Cluster:
 
     def __exit__(self, failure: object, *_: object) -> None:
         if failure:
-            self._stop_ranks()  # or the clients would wait for their transfers
+            self._stop_ranks()  # Otherwise the clients would wait for their transfers as they close.
         self._stack.close()
 
-    def assign(self, chores: Sequence[Chore]) -> int:
-        """Have each replica's ranks do its chore. Returns how many blocks they found wrong."""
+    def run_commands(self, commands: Sequence[RankCommand]) -> int:
+        """Have each replica's ranks run its command. Returns how many blocks they found wrong."""
         for (dp_rank, _), child in self.ranks.items():
-            child.send(chores[dp_rank])
+            child.send(commands[dp_rank])
         wrong, failure = 0, None
         for child in self.ranks.values():
             try:
-                wrong += child.receive(int, _CHORE_TIMEOUT)
+                wrong += child.receive(int, _COMMAND_TIMEOUT)
             except Unavailable as error:
                 child.stop(timeout=0)
                 failure = error
@@ -103,8 +103,10 @@ class Cluster:
             try:
                 self._stop_stalled()
                 self.coordinator.start()
-                self._start_ranks([seat for seat, child in self.ranks.items() if child.process.poll() is not None])
-                self.assign([Chore(drain=True)] * len(self.clients))
+                self._start_ranks(
+                    [rank_id for rank_id, child in self.ranks.items() if child.process.poll() is not None]
+                )
+                self.run_commands([RankCommand(drain=True)] * len(self.clients))
                 for client in self.clients:
                     client.wait_until_serving(self.config.coordinator.stall_timeout)
             except Unavailable as error:
@@ -123,10 +125,10 @@ class Cluster:
                 if rank.state != "alive":
                     self.ranks[replica.dp_rank, tp_rank].stop(timeout=0)
 
-    def _start_ranks(self, seats: list[tuple[int, int]]) -> None:
-        threads = max(len(os.sched_getaffinity(0)) // len(self._seats), 1)
+    def _start_ranks(self, rank_ids: list[tuple[int, int]]) -> None:
+        threads = max(len(os.sched_getaffinity(0)) // len(self._rank_ids), 1)
         config, address = self.config.to_builtins(), self.coordinator.address
-        for dp_rank, tp_rank in seats:
+        for dp_rank, tp_rank in rank_ids:
             if dead := self.ranks.get((dp_rank, tp_rank)):
                 dead.stop()
             child = self.ranks[dp_rank, tp_rank] = Child(
@@ -134,8 +136,8 @@ class Cluster:
                 "kvferry.cli.launcher.rank:main",
                 {"OMP_NUM_THREADS": str(threads)},
             )
-            child.send(Assignment(config, address, self._engine, dp_rank, tp_rank, self._spare_memory))
-        starting = [self.ranks[seat] for seat in seats]
+            child.send(RankSpec(config, address, self._engine, dp_rank, tp_rank, self._spare_memory))
+        starting = [self.ranks[rank_id] for rank_id in rank_ids]
         try:
             while starting:
                 starting[0].receive(int, _START_TIMEOUT)

@@ -10,15 +10,15 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
-from kvferry.cli.launcher.chores import Blocks, Chore
 from kvferry.cli.launcher.cluster import Cluster
+from kvferry.cli.launcher.commands import Blocks, RankCommand
 from kvferry.cli.launcher.report import Report, Timings
-from kvferry.cli.launcher.waves import Place, Request, waves
+from kvferry.cli.launcher.waves import Placement, Request, waves
 from kvferry.cli.launcher.workload import Workload
 from kvferry.config import Config
 from kvferry.errors import HandoffFailed, StaleHandle, Unavailable
 
-Part = tuple[Request, Place, slice]  # some of a request's blocks, on one replica
+BlockSpan = tuple[Request, Placement, slice]  # some of a request's blocks, on one replica
 
 
 def run(config: Config, workload: Workload, progress: Callable[[Cluster, Report], object]) -> Report:
@@ -64,48 +64,49 @@ class _Driver:
     def _prefill(self, wave: list[Request]) -> None:
         """Load what is cached, and fill in the rest."""
         for request in wave:
-            started, client = time.perf_counter(), self._clients[request.home.replica]
+            started, client = time.perf_counter(), self._clients[request.source.replica]
             request.keys = client.keys(request.tokens)
             request.hit = client.lookup(request.keys)
             self._lookups.latencies.append(time.perf_counter() - started)
         hits = [request for request in wave if request.hit]
-        self._assign(scrub=[(one, one.home, slice(one.hit)) for one in hits])
+        self._run_commands(scrub=[(one, one.source, slice(one.hit)) for one in hits])
         loads = [
-            partial(self._clients[one.home.replica].load, one.keys[: one.hit], one.home.blocks[: one.hit])
+            partial(self._clients[one.source.replica].load, one.keys[: one.hit], one.source.blocks[: one.hit])
             for one in hits
         ]
         for request, loaded in zip(hits, self._timed(loads, self._loads), strict=True):
             self.report.failed_transfers += loaded < request.hit
             request.hit = loaded
-        self._assign(
-            check=[(one, one.home, slice(one.hit)) for one in hits],
-            fill=[(one, one.home, slice(one.hit, None)) for one in wave],
+        self._run_commands(
+            check=[(one, one.source, slice(one.hit)) for one in hits],
+            fill=[(one, one.source, slice(one.hit, None)) for one in wave],
         )
 
     def _store(self, wave: list[Request]) -> None:
         self._timed(
-            [partial(self._clients[one.home.replica].store, one.keys, one.home.blocks) for one in wave], self._stores
+            [partial(self._clients[one.source.replica].store, one.keys, one.source.blocks) for one in wave],
+            self._stores,
         )
 
     def _hand_off(self, wave: list[Request]) -> None:
         """Each request's payload is its tokens, which are checked too."""
         arrivals = [(one, one.destination, slice(None)) for one in wave if one.destination]
-        self._assign(scrub=arrivals)
-        tickets = [self._clients[one.home.replica].admit() for one in wave]
+        self._run_commands(scrub=arrivals)
+        tickets = [self._clients[one.source.replica].admit() for one in wave]
         try:
             publications = [
                 partial(
-                    self._clients[one.home.replica].publish,
+                    self._clients[one.source.replica].publish,
                     one.keys,
-                    one.home.blocks,
+                    one.source.blocks,
                     one.tokens.tobytes(),
                     ticket=ticket,
                 )
                 for one, ticket in zip(wave, tickets, strict=True)
             ]
             claims = [
-                partial(self._clients[place.replica].claim, handoff, place.blocks)
-                for (_, place, _), handoff in zip(arrivals, self._timed(publications, self._stores), strict=True)
+                partial(self._clients[placement.replica].claim, handoff, placement.blocks)
+                for (_, placement, _), handoff in zip(arrivals, self._timed(publications, self._stores), strict=True)
             ]
             payloads = self._timed(claims, self._loads)
         finally:
@@ -117,17 +118,19 @@ class _Driver:
             self.report.handoffs += len(tickets) - lost
             self.report.handoffs_lost += lost
         self.report.mismatches += sum(got != one.tokens.tobytes() for one, got in zip(wave, payloads, strict=True))
-        self._assign(check=arrivals)
+        self._run_commands(check=arrivals)
 
-    def _assign(self, scrub: Sequence[Part] = (), check: Sequence[Part] = (), fill: Sequence[Part] = ()) -> None:
-        chores = [
-            Chore(scrub=_gather(scrub, replica).ids, check=_gather(check, replica), fill=_gather(fill, replica))
+    def _run_commands(
+        self, scrub: Sequence[BlockSpan] = (), check: Sequence[BlockSpan] = (), fill: Sequence[BlockSpan] = ()
+    ) -> None:
+        commands = [
+            RankCommand(scrub=_gather(scrub, replica).ids, check=_gather(check, replica), fill=_gather(fill, replica))
             for replica in range(len(self._clients))
         ]
         tp = self._config.parallel.tp
-        checked = sum(len(chore.check.ids) for chore in chores) * tp * self._config.model.shard_size(tp)
+        checked = sum(len(command.check.ids) for command in commands) * tp * self._config.model.shard_size(tp)
         self.report.loaded_bytes += checked
-        self.report.mismatches += self._cluster.assign(chores)
+        self.report.mismatches += self._cluster.run_commands(commands)
         self.report.verified_bytes += checked
 
     def _timed(self, transfers: Iterable[Callable[[], Future[Any]]], timings: Timings) -> list[Any]:
@@ -142,6 +145,12 @@ class _Driver:
         return [future.result() for future in futures]
 
 
-def _gather(parts: Iterable[Part], replica: int) -> Blocks:
-    mine = [(request.marks[span], place.blocks[span]) for request, place, span in parts if place.replica == replica]
-    return Blocks(b"".join(marks.packed for marks, _ in mine), [block for _, blocks in mine for block in blocks])
+def _gather(spans: Iterable[BlockSpan], replica: int) -> Blocks:
+    mine = [
+        (request.content_keys[span], placement.blocks[span])
+        for request, placement, span in spans
+        if placement.replica == replica
+    ]
+    return Blocks(
+        b"".join(content_keys.packed for content_keys, _ in mine), [block for _, blocks in mine for block in blocks]
+    )

@@ -5,8 +5,8 @@ import os
 
 import torch
 
-from kvferry.cli.launcher.chores import Assignment, Chore
 from kvferry.cli.launcher.cluster import replica_of
+from kvferry.cli.launcher.commands import RankCommand, RankSpec
 from kvferry.cli.launcher.synthetic import SyntheticKv
 from kvferry.cli.launcher.workload import device_blocks
 from kvferry.client.worker import Worker
@@ -18,41 +18,41 @@ from kvferry.units import Size
 
 
 def main(parent: Parent) -> None:
-    job: Assignment = parent.receive(Assignment)
-    logging.basicConfig(format=f"kvferry replica {job.dp_rank} rank {job.tp_rank}: %(message)s")
-    config = Config.from_builtins(job.config)
-    kv = SyntheticKv(config.model, config.parallel.tp, job.tp_rank, device_blocks(config), _device(config, job))
+    spec: RankSpec = parent.receive(RankSpec)
+    logging.basicConfig(format=f"kvferry replica {spec.dp_rank} rank {spec.tp_rank}: %(message)s")
+    config = Config.from_builtins(spec.config)
+    kv = SyntheticKv(config.model, config.parallel.tp, spec.tp_rank, device_blocks(config), _device(config, spec))
     with Worker(
-        replica_of(config, job.address, job.engine, job.dp_rank), job.tp_rank, kv.tensors, kv.block_dim
+        replica_of(config, spec.address, spec.engine, spec.dp_rank), spec.tp_rank, kv.tensors, kv.block_dim
     ) as worker:
         parent.answer(0)
         while True:
-            chore: Chore = parent.receive(Chore)
-            if chore.drain:
+            command: RankCommand = parent.receive(RankCommand)
+            if command.drain:
                 worker.drain()
-            kv.scrub(chore.scrub)
-            wrong = kv.count_wrong(chore.check.keys, chore.check.ids)
-            kv.fill(chore.fill.keys, chore.fill.ids)
+            kv.scrub(command.scrub)
+            wrong = kv.count_wrong(command.check.keys, command.check.ids)
+            kv.fill(command.fill.keys, command.fill.ids)
             parent.answer(wrong)
 
 
-def _device(config: Config, job: Assignment) -> torch.device:
+def _device(config: Config, spec: RankSpec) -> torch.device:
     if config.device.kind != "cpu" and torch.cuda.is_available():
-        return _gpu(config, job)
+        return _gpu(config, spec)
     if config.device.kind == "cuda":
         raise ConfigError('device.kind is "cuda" but torch finds no GPU; install a CUDA build of torch, or use "cpu"')
-    if config.device.size > job.spare_memory:
+    if config.device.size > spec.spare_memory:
         raise ConfigError(
-            f"device.size is {config.device.size} but there is main memory for {Size(job.spare_memory)} a rank; "
+            f"device.size is {config.device.size} but there is main memory for {Size(spec.spare_memory)} a rank; "
             "lower device.size, host.size or the number of ranks"
         )
     return torch.device("cpu")
 
 
-def _gpu(config: Config, job: Assignment) -> torch.device:
+def _gpu(config: Config, spec: RankSpec) -> torch.device:
     """Ranks take the GPUs in turn, and share them when they outnumber them."""
     gpus = torch.cuda.device_count()
-    index = (job.dp_rank * config.parallel.tp + job.tp_rank) % gpus
+    index = (spec.dp_rank * config.parallel.tp + spec.tp_rank) % gpus
     torch.cuda.set_device(index)
     share = torch.cuda.mem_get_info()[1] // len(range(index, config.parallel.dp * config.parallel.tp, gpus))
     if config.device.size > share:

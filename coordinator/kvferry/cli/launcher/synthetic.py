@@ -29,7 +29,7 @@ class SyntheticKv:
         device: torch.device | str = "cpu",
         storage: torch.Tensor | None = None,
     ) -> None:
-        """`storage` is bytes to use in place of new ones."""
+        """`storage` is an existing byte tensor to use in place of a new allocation."""
         planes, *inside = model.block_shape(tp)
         size = int(numpy.prod(inside)) * ITEM_SIZES[model.dtype]
         word = torch.int64 if size % 8 == 0 else torch.uint8
@@ -54,10 +54,10 @@ class SyntheticKv:
     def count_wrong(self, keys: bytes, ids: Sequence[int]) -> int:
         """How many of the blocks differ from their keys' contents in any byte."""
         wrong = torch.zeros(len(ids), dtype=torch.bool)
-        for layer, part, index, expected in self._expected(keys, ids):
+        for layer, batch, index, expected in self._expected(keys, ids):
             found = layer.index_select(1, index)
             if not torch.equal(found, expected):
-                wrong[part] |= (found != expected).any(2).any(0).cpu()
+                wrong[batch] |= (found != expected).any(2).any(0).cpu()
         return int(wrong.sum())
 
     def _index(self, ids: Sequence[int]) -> torch.Tensor:
@@ -70,6 +70,6 @@ class SyntheticKv:
         seeds = torch.from_numpy(halves[:, :1] ^ halves[:, 1:]).to(self._noise.device)
         index = self._index(ids)
         for start in range(0, len(ids), self._batch):
-            part = slice(start, start + self._batch)
+            batch = slice(start, start + self._batch)
             for layer, noise in zip(self._words, self._noise, strict=True):
-                yield layer, part, index[part], (noise ^ seeds[part]).view(layer.dtype)[..., : layer.shape[2]]
+                yield layer, batch, index[batch], (noise ^ seeds[batch]).view(layer.dtype)[..., : layer.shape[2]]

@@ -87,8 +87,8 @@ def _chat(seed: int, requests: int, longest: int) -> Iterator[Prompt]:
     systems = [text(longest // 8) for _ in range(_SYSTEM_PROMPTS)]
     conversations = [rng.choice(systems) for _ in range(_CONVERSATIONS)]
     for _ in range(requests):
-        seat = rng.randrange(_CONVERSATIONS)
-        prompt = numpy.concatenate([conversations[seat], text(max(longest // 8, 4))])[:longest]
+        conversation = rng.randrange(_CONVERSATIONS)
+        prompt = numpy.concatenate([conversations[conversation], text(max(longest // 8, 4))])[:longest]
         ended = len(prompt) == longest or rng.random() < 0.15
-        conversations[seat] = rng.choice(systems) if ended else prompt
+        conversations[conversation] = rng.choice(systems) if ended else prompt
         yield prompt

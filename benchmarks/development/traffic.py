@@ -8,8 +8,8 @@ from itertools import count
 from typing import NamedTuple
 
 from kvferry.cli.benchmarks import private_config
-from kvferry.cli.launcher.chores import Blocks, Chore
 from kvferry.cli.launcher.cluster import Cluster
+from kvferry.cli.launcher.commands import Blocks, RankCommand
 from kvferry.cli.launcher.workload import device_blocks, pool_blocks
 from kvferry.client.client import Client
 from kvferry.errors import Unavailable
@@ -19,7 +19,7 @@ from kvferry.protocol.keys import Keys
 class Request(NamedTuple):
     client: Client
     tokens: list[int]
-    salt: str  # which makes it new at no cost
+    salt: str  # A new salt gives new keys without new tokens.
     keys: Keys
     blocks: list[int]
 
@@ -30,7 +30,7 @@ class Traffic:
         self._random, self._salts = random.Random(0), map(str, count())
 
     def requests(self, tokens: int, each: int = 1) -> list[Request]:
-        """So many new prompts on `each` replica, in scattered blocks."""
+        """Make `each` new prompts on every replica, in scattered blocks."""
         length, requests = tokens // self.config.model.block_tokens, []
         text = self._random.choices(range(128_000), k=tokens)
         for client in self.cluster.clients:
@@ -41,7 +41,7 @@ class Traffic:
                 )
         return requests
 
-    def anew(self, request: Request) -> Request:
+    def with_new_keys(self, request: Request) -> Request:
         """The same blocks under new keys, for stores that nobody will load."""
         salt = next(self._salts)
         return request._replace(salt=salt, keys=request.client.keys(request.tokens, salt=salt))
@@ -49,24 +49,24 @@ class Traffic:
     def fill_pool(self) -> None:
         [request, *_] = self.requests(device_blocks(self.config) // 2 * self.config.model.block_tokens)
         for _ in range(pool_blocks(self.config) // len(request.blocks) + 1):
-            store([self.anew(request)])
+            store([self.with_new_keys(request)])
 
     def fill(self, requests: list[Request]) -> None:
-        self._assign(requests, lambda blocks: Chore(fill=blocks))
+        self._run_commands(requests, lambda blocks: RankCommand(fill=blocks))
 
     def scrub(self, requests: list[Request]) -> None:
-        self._assign(requests, lambda blocks: Chore(scrub=blocks.ids))
+        self._run_commands(requests, lambda blocks: RankCommand(scrub=blocks.ids))
 
     def check(self, requests: list[Request]) -> None:
-        self._assign(requests, lambda blocks: Chore(check=blocks))
+        self._run_commands(requests, lambda blocks: RankCommand(check=blocks))
 
-    def _assign(self, requests: list[Request], chore: Callable[[Blocks], Chore]) -> None:
-        chores = []
+    def _run_commands(self, requests: list[Request], command: Callable[[Blocks], RankCommand]) -> None:
+        commands = []
         for client in self.cluster.clients:
             mine = [request for request in requests if request.client is client]
             keys, ids = b"".join(one.keys.packed for one in mine), [block for one in mine for block in one.blocks]
-            chores.append(chore(Blocks(keys, ids)))
-        if self.cluster.assign(chores):
+            commands.append(command(Blocks(keys, ids)))
+        if self.cluster.run_commands(commands):
             raise Unavailable("the benchmark loaded wrong bytes")
 
 

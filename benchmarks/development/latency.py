@@ -10,16 +10,16 @@ from functools import partial
 
 import msgspec
 
-from kvferry.cli.benchmarks import LLAMA_3_8B, OURS, Figure, alternate, compared, outside_code, p99, timed
-from kvferry.cli.benchmarks.traffic import Request, Traffic, load, store, traffic
+from kvferry.cli.benchmarks import LLAMA_3_8B, OURS, Measurement, alternate, compared, load_peer_definitions, p99, timed
+from kvferry.cli.benchmarks.development.traffic import Request, Traffic, load, store, traffic
 
 _STORE_TOKENS = 4096
 _ROUNDS, _LOADS = 5, 200
 _PAUSE = 0.001  # between loads for the p99, so that they meet the stores at every stage
 
 
-def measure(arguments: Namespace) -> Iterator[Figure]:
-    baselines = outside_code(arguments.baseline, "measure")
+def measure(arguments: Namespace) -> Iterator[Measurement]:
+    baselines = load_peer_definitions(arguments.baseline, "measure")
     model = {f"model.{key}": value for key, value in msgspec.structs.asdict(LLAMA_3_8B).items()}
     size = _STORE_TOKENS // LLAMA_3_8B.block_tokens * LLAMA_3_8B.shard_size(1)
     for tp in 1, 4:
@@ -35,7 +35,7 @@ def measure(arguments: Namespace) -> Iterator[Figure]:
 
 
 def _requests(ours: Traffic) -> tuple[Request, Request]:
-    """One of a block, which is cached, and a large one in other blocks."""
+    """A cached request of one block, and a large request in other device blocks."""
     other, large = ours.requests(_STORE_TOKENS, 2)
     [small] = ours.requests(LLAMA_3_8B.block_tokens)
     small = small._replace(blocks=other.blocks[:1])
@@ -68,7 +68,7 @@ def _beside_stores(ours: Traffic) -> list[float]:
 
     def keep_storing() -> None:
         while not stop.is_set():
-            store([ours.anew(large)])
+            store([ours.with_new_keys(large)])
 
     with ThreadPoolExecutor(1) as thread:
         storing = thread.submit(keep_storing)

@@ -11,8 +11,8 @@ from multiprocessing.shared_memory import SharedMemory
 import numpy
 import torch
 
-from kvferry.cli.benchmarks import LLAMA_3_8B, Figure, timed
-from kvferry.cli.benchmarks.rig import rig
+from kvferry.cli.benchmarks import LLAMA_3_8B, Measurement, timed
+from kvferry.cli.benchmarks.harness import open_kvferry
 from kvferry.cli.launcher.synthetic import SyntheticKv
 from kvferry.client.buffers.owner import BufferOwner
 from kvferry.client.buffers.reader import read_buffer
@@ -26,17 +26,17 @@ _BLOCKS = 256
 _ROUNDS = 11
 
 
-def measure(arguments: Namespace) -> Iterator[Figure]:
+def measure(arguments: Namespace) -> Iterator[Measurement]:
     yield from _buffers()
     kv, rounds = SyntheticKv(LLAMA_3_8B, 1, 0, 2 * _BLOCKS), []
-    with rig(kv, LLAMA_3_8B, {"host.size": 2 * _BLOCKS * LLAMA_3_8B.shard_size(1)}) as ours:
+    with open_kvferry(kv, LLAMA_3_8B, {"host.size": 2 * _BLOCKS * LLAMA_3_8B.shard_size(1)}) as ours:
         for seed in range(2 * _ROUNDS):
             first, second = ours.prompts(seed, 2)
             ways = [(_hand_off, ours.client.keys(first.tokens)), (_store_and_load, ours.client.keys(second.tokens))]
             here, there = first.blocks, second.blocks
             rounds.append([timed(partial(way, ours.client, keys, here, there)) * 1e3 for way, keys in ways])
     handoff, plain = zip(*rounds, strict=True)
-    yield Figure.of(f"Handoff of 4,096 tokens of {LLAMA_3_8B.name}", handoff, "ms", "store, then load", plain)
+    yield Measurement.of(f"Handoff of 4,096 tokens of {LLAMA_3_8B.name}", handoff, "ms", "store, then load", plain)
 
 
 def _hand_off(client: Client, keys: Keys, here: list[int], there: list[int]) -> None:
@@ -48,7 +48,7 @@ def _store_and_load(client: Client, keys: Keys, here: list[int], there: list[int
     client.load(keys, there).result()
 
 
-def _buffers() -> Iterator[Figure]:
+def _buffers() -> Iterator[Measurement]:
     """Both ways copy in, and copy out in another process."""
     data, reader = os.urandom(_PAYLOAD), Child("the reader", f"{__name__}:read_all")
     tensor = torch.from_numpy(numpy.frombuffer(data, numpy.uint8).copy())
@@ -73,8 +73,8 @@ def _buffers() -> Iterator[Figure]:
     finally:
         reader.stop()
     as_bytes, as_tensor, reference = zip(*rounds, strict=True)
-    yield Figure.of("64 MiB of bytes through an owned buffer", as_bytes, "ms", "fresh SharedMemory", reference)
-    yield Figure.of("64 MiB tensor through an owned buffer", as_tensor, "ms", "fresh SharedMemory", reference)
+    yield Measurement.of("64 MiB of bytes through an owned buffer", as_bytes, "ms", "fresh SharedMemory", reference)
+    yield Measurement.of("64 MiB tensor through an owned buffer", as_tensor, "ms", "fresh SharedMemory", reference)
 
 
 def read_all(parent: Parent) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from kvferry.cli.benchmarks import OURS, outside_code, private_coordinator, timed_from_rest
+from kvferry.cli.benchmarks import OURS, load_peer_definitions, private_coordinator, timed_from_rest
 from kvferry.cli.launcher.synthetic import SyntheticKv
 from kvferry.client.client import Client
 from kvferry.client.coordinator import Coordinator
@@ -20,7 +20,7 @@ from kvferry.protocol.replica import Replica
 class Prompt(NamedTuple):
     tokens: list[int]
     blocks: list[int]
-    marks: bytes  # what its blocks' bytes are worked out from
+    content_keys: bytes  # The keys from which `SyntheticKv` derives the blocks' bytes.
 
 
 class Cache(ABC):
@@ -40,21 +40,21 @@ class Cache(ABC):
 
     @abstractmethod
     def load(self, prompt: Prompt) -> None:
-        """Always follows a lookup of the prompt."""
+        """Load the prompt into its blocks. It has always been looked up first."""
 
     @abstractmethod
     def flush(self) -> None:
         """Return when what was stored is in the lower tiers, if there are any."""
 
     @abstractmethod
-    def cool(self) -> None:
+    def drop_from_memory(self) -> None:
         """Leave nothing of what was stored in memory."""
 
     def make_room(self) -> None:  # noqa: B027
-        """Before stores, and not timed: for a cache that cannot evict as it stores."""
+        """Called before stores, outside the timing. It is for a cache that cannot evict as it stores."""
 
-    def settle(self) -> None:  # noqa: B027
-        """After stores, lookups or loads, and not timed: for a cache that has requests to end."""
+    def finish_requests(self) -> None:  # noqa: B027
+        """Called after stores, lookups or loads, outside the timing. It is for a cache that must end its requests."""
 
     def prompts(self, seed: int, count: int, tokens: int = 0) -> list[Prompt]:
         """New prompts in scattered blocks. Without a length in `tokens`, they divide all the blocks between them."""
@@ -65,10 +65,10 @@ class Cache(ABC):
         return [Prompt(text, blocks[at : at + length], make_keys(b"", size, text).packed) for at, text in texts.items()]
 
     def time_stores(self, prompts: list[Prompt]) -> float:
-        """From token ids until they are in every tier."""
+        """Seconds from the token ids until the prompts are in every tier."""
         self.make_room()
         for prompt in prompts:
-            self.kv.fill(prompt.marks, prompt.blocks)
+            self.kv.fill(prompt.content_keys, prompt.blocks)
 
         def store() -> None:
             for prompt in prompts:
@@ -76,7 +76,7 @@ class Cache(ABC):
             self.flush()
 
         seconds = timed_from_rest(store)
-        self.settle()
+        self.finish_requests()
         return seconds
 
     def time_loads(self, prompts: list[Prompt], *, cold: bool = False) -> float:
@@ -93,13 +93,13 @@ class Cache(ABC):
                 self.load(prompt)
 
         seconds = timed_from_rest(load)
-        self.settle()
-        if any(self.kv.count_wrong(prompt.marks, prompt.blocks) for prompt in prompts):
+        self.finish_requests()
+        if any(self.kv.count_wrong(prompt.content_keys, prompt.blocks) for prompt in prompts):
             raise Unavailable(f"the benchmark's load through {type(self).__name__} was short or wrong")
         return seconds
 
 
-class Rig(Cache):
+class KvferryCache(Cache):
     def __init__(self, kv: SyntheticKv, model: ModelConfig, coordinator: Coordinator, client: Client) -> None:
         super().__init__(kv, model)
         self.coordinator, self.client = coordinator, client
@@ -117,12 +117,12 @@ class Rig(Cache):
         if self.coordinator.config.disk.path or self.coordinator.config.remote.url:
             self.coordinator.flush(timeout=600)
 
-    def cool(self) -> None:
+    def drop_from_memory(self) -> None:
         self.coordinator.stop()
         self.coordinator.start()
         self.client.wait_until_serving(60)
 
-    def stock(self, blocks: int) -> Keys:
+    def populate(self, blocks: int) -> Keys:
         """Store that many blocks, which nobody will load. Returns the keys of the last prompt."""
         prompts = self.prompts(0, 100)
         for number in range(blocks // len(self.blocks)):
@@ -134,18 +134,21 @@ class Rig(Cache):
 
 
 @contextmanager
-def rig(kv: SyntheticKv, model: ModelConfig, overrides: Mapping[str, object]) -> Iterator[Rig]:
+def open_kvferry(kv: SyntheticKv, model: ModelConfig, overrides: Mapping[str, object]) -> Iterator[KvferryCache]:
     with private_coordinator(overrides) as coordinator:
         replica = Replica(coordinator.address, model.name, block_tokens=model.block_tokens)
         with Worker(replica, 0, kv.tensors, kv.block_dim), Client(replica) as client:
-            yield Rig(kv, model, coordinator, client)
+            yield KvferryCache(kv, model, coordinator, client)
 
 
 @contextmanager
-def rivals(
+def open_caches(
     peer: str | None, kv: SyntheticKv, model: ModelConfig, overrides: Mapping[str, object]
 ) -> Iterator[dict[str, Cache]]:
     """kvferry and the caches of a `--peer` file, over the same tensors and with the same settings."""
-    openers = {OURS: rig, **outside_code(peer, "DISK_CACHES" if "disk.path" in overrides else "CACHES")}
+    openers = {
+        OURS: open_kvferry,
+        **load_peer_definitions(peer, "DISK_CACHES" if "disk.path" in overrides else "CACHES"),
+    }
     with ExitStack() as stack:
         yield {name: stack.enter_context(opener(kv, model, overrides)) for name, opener in openers.items()}

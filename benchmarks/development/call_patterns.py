@@ -13,14 +13,14 @@ def in_slices(tier: DryTier, prompts: Iterable[Keys], device: DryTier | None = N
     """Each request that is running stores one slice between one arrival and the next."""
     running: list[Iterator[Keys]] = []
     for keys in prompts:
-        held = device.lookup(keys) if device else 0
-        found = held + tier.load(keys[held : tier.lookup(keys)])
+        on_device = device.lookup(keys) if device else 0
+        found = on_device + tier.load(keys[on_device : tier.lookup(keys)])
         yield found
         if device:
             device.store(keys)
         for slices in running.copy():
-            if part := next(slices, None):
-                tier.store(part)
+            if next_slice := next(slices, None):
+                tier.store(next_slice)
             else:
                 running.remove(slices)
         running.append(_slices(keys, found))

@@ -10,7 +10,7 @@ from multiprocessing import get_context
 
 import psutil
 
-from kvferry.cli.benchmarks import Figure, timed
+from kvferry.cli.benchmarks import Measurement, timed
 from kvferry.cli.launcher.plan import DryTier, keys_of
 from kvferry.core.index.policy import DEFAULT_POLICY
 from kvferry.protocol.keys import Keys
@@ -21,36 +21,38 @@ _TURNOVERS = 2  # enough for the history to reach its bound and for every table 
 _BATCHES, _BATCH = 10, 1000
 
 
-def measure(arguments: Namespace) -> Iterator[Figure]:
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:  # there, no memory freed earlier can hide the index's
+def measure(arguments: Namespace) -> Iterator[Measurement]:
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:  # In a new process, freed memory cannot hide growth.
         yield from pool.submit(figures, _LARGE).result()
 
 
-def figures(blocks: int) -> list[Figure]:
-    small, large, process = _Filled(_SMALL), _Filled(blocks), psutil.Process()
+def figures(blocks: int) -> list[Measurement]:
+    small, large, process = _FullIndex(_SMALL), _FullIndex(blocks), psutil.Process()
     small.turn_over()
     empty, longest, resident = process.memory_info().rss, 0.0, []
     for _ in range(1 + _TURNOVERS):
         longest = max(longest, large.turn_over())
         resident.append((process.memory_info().rss - empty) / large.tier.index.blocks)
 
-    def compared(name: str, action: Callable[[_Filled], float]) -> Figure:
+    def compared(name: str, action: Callable[[_FullIndex], float]) -> Measurement:
         """In alternating batches: each is long enough for the small index to be warm, and both meet the same noise."""
-        times: dict[_Filled, list[float]] = {small: [], large: []}
+        times: dict[_FullIndex, list[float]] = {small: [], large: []}
         for filled in [small, large] * _BATCHES:
             times[filled] += [action(filled) * 1e6 for _ in range(_BATCH)]
-        return Figure(name, statistics.median(times[large]), "µs", "at 10k blocks", statistics.median(times[small]))
+        return Measurement(
+            name, statistics.median(times[large]), "µs", "at 10k blocks", statistics.median(times[small])
+        )
 
     return [
-        compared("Index lookup at 10M blocks", _Filled.lookup),
-        compared("Index store at 10M blocks", _Filled.store),
-        Figure("Index's longest store at 10M blocks", longest * 1e3, "ms"),
-        Figure("Index memory, just full", resident[0], "bytes a block"),
-        Figure("Index memory, after churn", max(resident), "bytes a block"),
+        compared("Index lookup at 10M blocks", _FullIndex.lookup),
+        compared("Index store at 10M blocks", _FullIndex.store),
+        Measurement("Index's longest store at 10M blocks", longest * 1e3, "ms"),
+        Measurement("Index memory, just full", resident[0], "bytes a block"),
+        Measurement("Index memory, after churn", max(resident), "bytes a block"),
     ]
 
 
-class _Filled:
+class _FullIndex:
     """A tier of prompts that never come back, which leaves the most history. Its methods return seconds."""
 
     def __init__(self, blocks: int) -> None:

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import msgspec
 
-from kvferry.cli.benchmarks import Figure, private_coordinator, timed
+from kvferry.cli.benchmarks import Measurement, private_coordinator, timed
 from kvferry.cli.launcher.trace import TRACE_BLOCK_TOKENS, TraceRequest
 from kvferry.errors import Unavailable
 
 _TURNS = 16  # of each conversation in the trace, which grows by a block a turn
 
 
-def measure(arguments: Namespace) -> Iterator[Figure]:
+def measure(arguments: Namespace) -> Iterator[Measurement]:
     yield _time("kvferry --help", 5, "--help")
     with private_coordinator({"host.size": "1MiB"}) as coordinator:
         yield _time("kvferry status", 5, "status", "--address", coordinator.address)
@@ -29,13 +29,13 @@ def measure(arguments: Namespace) -> Iterator[Figure]:
             yield _time(f"kvferry run, TP=2, DP=2, {requests} requests", 1, "run", *options)
 
 
-def _time(name: str, times: int, *words: str) -> Figure:
+def _time(name: str, times: int, *words: str) -> Measurement:
     def run() -> None:
         ended = subprocess.run([sys.executable, "-m", "kvferry", *words], capture_output=True, text=True)
         if ended.returncode:
             raise Unavailable(f"{name} failed: {ended.stderr.strip()}")
 
-    return Figure.of(name, [timed(run) for _ in range(times)], "s")
+    return Measurement.of(name, [timed(run) for _ in range(times)], "s")
 
 
 def _write_trace(path: Path, requests: int) -> str:

@@ -4,9 +4,9 @@ from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from itertools import cycle
 
-from kvferry.cli.benchmarks import Figure
-from kvferry.cli.benchmarks.engines import ENGINES
-from kvferry.cli.benchmarks.workloads import WORKLOADS, drawn, generate
+from kvferry.cli.benchmarks import Measurement
+from kvferry.cli.benchmarks.development.call_patterns import ENGINES
+from kvferry.cli.benchmarks.development.workloads import WORKLOADS, drawn, generate
 from kvferry.cli.launcher.plan import DryTier, ceiling, hit_rate, prompts_of
 from kvferry.cli.launcher.trace import read_trace
 from kvferry.core.index.policy import DEFAULT_POLICY
@@ -17,7 +17,7 @@ _REQUESTS = 2000
 _SEEDS = range(1000, 1008)
 
 
-def measure(arguments: Namespace) -> Iterator[Figure]:
+def measure(arguments: Namespace) -> Iterator[Measurement]:
     if arguments.trace:
         prompts = prompts_of(read_trace(arguments.trace))
         for engine in ENGINES:
@@ -30,12 +30,12 @@ def measure(arguments: Namespace) -> Iterator[Figure]:
         yield from compare(name, prompts, engine, _PERCENTS)
 
 
-def compare(name: str, prompts: list[Keys], engine: str, percents: Iterable[float]) -> Iterator[Figure]:
-    """One figure for each size, which is a percentage of the distinct blocks."""
+def compare(name: str, prompts: list[Keys], engine: str, percents: Iterable[float]) -> Iterator[Measurement]:
+    """One measurement for each size, which is a percentage of the distinct blocks."""
     _, distinct = ceiling(prompts)
     for percent in percents:
         blocks = int(distinct * percent / 100)
         ours, lru = (hit_rate(prompts, DryTier(blocks, policy), ENGINES[engine]) for policy in (DEFAULT_POLICY, "lru"))
-        yield Figure(
+        yield Measurement(
             f"Hits: {name}, {engine}, {percent}%", ours * 100, "%", "LRU", lru * 100, ours / lru if lru else None
         )

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import psutil
 
-from kvferry.cli.benchmarks import OURS, Figure, cpu_seconds, throughput, timed, timed_from_rest
+from kvferry.cli.benchmarks import OURS, Measurement, cpu_seconds, throughput, timed, timed_from_rest
 from kvferry.cli.benchmarks.copy import CEILING, contiguous_copy
-from kvferry.cli.benchmarks.traffic import Traffic, load, look_up, store, traffic
+from kvferry.cli.benchmarks.development.traffic import Traffic, load, look_up, store, traffic
 
 _TOKENS = 4096
 _POOL = 384 << 20
@@ -55,7 +55,7 @@ _CLUSTERS: list[tuple[Mapping[str, object], list[_Point]]] = [
 ]
 
 
-def measure(arguments: Namespace) -> Iterator[Figure]:
+def measure(arguments: Namespace) -> Iterator[Measurement]:
     for overrides, points in _CLUSTERS:
         with traffic({**_USUAL, **overrides}) as ours:
             if points is not _COLD:
@@ -64,7 +64,7 @@ def measure(arguments: Namespace) -> Iterator[Figure]:
                 yield from _measure(ours, point)
 
 
-def _measure(ours: Traffic, point: _Point) -> Iterator[Figure]:
+def _measure(ours: Traffic, point: _Point) -> Iterator[Measurement]:
     model, parallel, pid = ours.config.model, ours.config.parallel, ours.cluster.coordinator.pid
     count = point.in_flight * parallel.dp
     size = count * (point.tokens // model.block_tokens) * model.shard_size(1)
@@ -78,11 +78,11 @@ def _measure(ours: Traffic, point: _Point) -> Iterator[Figure]:
         ours.check(requests)
         rounds.append((looking / count * 1e6, (cpu_seconds([pid]) - before) / count * 1e6, storing, loading, copy()))
     lookups, costs, stores, loads, copies = zip(*rounds, strict=True)
-    yield Figure.of(f"{point.name}: lookup", lookups, "µs")
+    yield Measurement.of(f"{point.name}: lookup", lookups, "µs")
     yield from throughput(f"{point.name}: store", {OURS: stores, CEILING: copies}, size)
     yield from throughput(f"{point.name}: load", {OURS: loads, CEILING: copies}, size)
-    yield Figure.of(f"{point.name}: coordinator CPU a request", costs, "µs")
-    yield Figure(f"{point.name}: coordinator memory", psutil.Process(pid).memory_info().rss / 1e6, "MB")
+    yield Measurement.of(f"{point.name}: coordinator CPU a request", costs, "µs")
+    yield Measurement(f"{point.name}: coordinator memory", psutil.Process(pid).memory_info().rss / 1e6, "MB")
     if point.whole_host:
         name, rates = f"One coordinator's capacity at {point.name}", [1e6 / cost for cost in costs]
-        yield Figure.of(name, rates, "requests/s", "assumed need of eight GPUs", [_HOST_REQUESTS])
+        yield Measurement.of(name, rates, "requests/s", "assumed need of eight GPUs", [_HOST_REQUESTS])

@@ -5,7 +5,9 @@ from typing import Any
 import msgspec
 
 
-class Assignment(msgspec.Struct):
+class RankSpec(msgspec.Struct):
+    """The first message to a rank's process, which tells it who it is."""
+
     config: dict[str, Any]
     address: str
     engine: str
@@ -19,10 +21,10 @@ class Blocks(msgspec.Struct):
     ids: list[int] = []
 
 
-class Chore(msgspec.Struct):
-    """Answered with how many of the checked blocks are wrong."""
+class RankCommand(msgspec.Struct):
+    """Work on a rank's device blocks. The rank answers with how many of the checked blocks are wrong."""
 
     drain: bool = False
-    scrub: list[int] = []  # so that a load which does nothing cannot pass
+    scrub: list[int] = []  # Blocks to zero, so that a load which does nothing fails the check.
     check: Blocks = msgspec.field(default_factory=Blocks)
     fill: Blocks = msgspec.field(default_factory=Blocks)

@@ -6,8 +6,8 @@ import time
 from argparse import Namespace
 from collections.abc import Iterator
 
-from kvferry.cli.benchmarks import Figure, timed
-from kvferry.cli.benchmarks.rig import Rig, rig
+from kvferry.cli.benchmarks import Measurement, timed
+from kvferry.cli.benchmarks.harness import KvferryCache, open_kvferry
 from kvferry.cli.launcher.synthetic import SyntheticKv
 from kvferry.client.client import Client
 from kvferry.client.worker import Worker
@@ -21,19 +21,21 @@ _BLOCKS = 25_000
 _IN_FLIGHT = 256
 
 
-def measure(arguments: Namespace) -> Iterator[Figure]:
-    with rig(SyntheticKv(_TINY, 1, 0, _BLOCKS), _TINY, {"host.size": "128MiB"}) as ours:
-        keys = ours.stock(10**6)
+def measure(arguments: Namespace) -> Iterator[Measurement]:
+    with open_kvferry(SyntheticKv(_TINY, 1, 0, _BLOCKS), _TINY, {"host.size": "128MiB"}) as ours:
+        keys = ours.populate(10**6)
         stall = max(_worst_lookup_around_a_death(ours, keys) for _ in range(3))
-        yield Figure(f"Worst lookup as a client dies with {_IN_FLIGHT} transfers, 1M blocks cached", stall * 1e3, "ms")
+        yield Measurement(
+            f"Worst lookup as a client dies with {_IN_FLIGHT} transfers, 1M blocks cached", stall * 1e3, "ms"
+        )
         os.kill(ours.coordinator.pid, signal.SIGKILL)
-        yield Figure("Coordinator's death to Unavailable", timed(ours.client.load((), ()).exception) * 1e3, "ms")
+        yield Measurement("Coordinator's death to Unavailable", timed(ours.client.load((), ()).exception) * 1e3, "ms")
         ours.coordinator.stop()
         ours.coordinator.start()
-        yield Figure("Its return to serving again", timed(lambda: ours.client.wait_until_serving(60)) * 1e3, "ms")
+        yield Measurement("Its return to serving again", timed(lambda: ours.client.wait_until_serving(60)) * 1e3, "ms")
 
 
-def _worst_lookup_around_a_death(ours: Rig, keys: Keys) -> float:
+def _worst_lookup_around_a_death(ours: KvferryCache, keys: Keys) -> float:
     rank, client = (Child(name, f"{__name__}:{name}") for name in ("run_rank", "run_client"))
     try:
         rank.send(ours.coordinator.address)
