@@ -1,3 +1,4 @@
+import os
 import signal
 import tempfile
 from contextlib import ExitStack
@@ -14,6 +15,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+for variable in [name for name in os.environ if name.startswith(("KVFERRY_KEY", "KVFERRY_REMOTE", "KVFERRY_ADDRESS"))]:
+    del os.environ[variable]  # Tests must not reach the developer's own coordinator or server.
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, as its children would
 
 
@@ -22,7 +25,6 @@ def folder(monkeypatch):
     """A folder whose path is short enough for sockets. It also holds this test's default address."""
     with tempfile.TemporaryDirectory(prefix="kvf-") as name:
         monkeypatch.setenv("XDG_RUNTIME_DIR", name)
-        monkeypatch.delenv("KVFERRY_KEY", raising=False)
         yield Path(name)
 
 

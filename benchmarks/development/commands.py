@@ -25,7 +25,7 @@ def measure(arguments: Namespace) -> Iterator[Measurement]:
             trace = _write_trace(Path(folder, "trace.jsonl"), requests)
             yield _time(f"kvferry plan, one size, {requests:,} requests", 3, "plan", trace, "--blocks", "200")
         for requests in 20, 200:
-            options = "--address", f"{folder}/run.sock", "--set", f"workload.requests={requests}"
+            options = "--address", f"{folder}/run.sock", "--set", f"workload.requests={requests}", "--set=remote.url="
             yield _time(f"kvferry run, TP=2, DP=2, {requests} requests", 1, "run", *options)
 
 

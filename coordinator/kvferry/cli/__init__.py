@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _setting(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not equals:
-        raise argparse.ArgumentTypeError(f"expected section.key=value, got {text!r}")
+        raise argparse.ArgumentTypeError("expected section.key=value, with an =")  # The text may hold a secret.
     return key.strip(), value.strip()
 
 

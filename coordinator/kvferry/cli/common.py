@@ -1,5 +1,6 @@
 """Reading a command's config, and writing its result."""
 
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from kvferry.config import Config
+from kvferry.config.server import warn_of_inline_secret
 from kvferry.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -18,6 +20,10 @@ if TYPE_CHECKING:
 
 def load_config(arguments: Namespace) -> Config:
     overrides = dict(arguments.set)
+    if overrides.get("coordinator.key"):
+        warn_of_inline_secret("coordinator.key")
+    if re.search("@|password", overrides.get("remote.url", "")):
+        warn_of_inline_secret("remote.url")
     for flag in "address", "timeline":
         if value := getattr(arguments, flag, None):
             overrides[f"coordinator.{flag}"] = value

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvferry.config.environment import read_secret
 from kvferry.errors import ConfigError
 
 _TCP = re.compile(r"(?:tcp://)?(?:\[([0-9a-fA-F:]+)\]|([\w.-]+)):(\d{1,5})")
@@ -75,7 +76,7 @@ def private_folder() -> Path:
 
 def explicit_key(address: Address, key: str | None) -> bytes | None:
     """The key that the user chose, if any. TCP needs one; a socket's is otherwise random, and in its key file."""
-    key = key or os.environ.get("KVFERRY_KEY")
+    key = key or read_secret("KVFERRY_KEY")
     if not key and isinstance(address, HostPort):
         raise ConfigError(f"{address} needs an explicit key: set KVFERRY_KEY, or coordinator.key and the clients' key")
     return key.encode() if key else None

@@ -133,7 +133,9 @@ def load_peer_definitions(path: str | None, name: str) -> dict[str, Any]:
 @contextmanager
 def private_config(overrides: Mapping[str, object]) -> Iterator[Config]:
     with tempfile.TemporaryDirectory(prefix="kvferry-") as folder:
-        yield Config.load(None, {"coordinator.address": f"{folder}/bench.sock", "device.kind": "cpu", **overrides})
+        # A benchmark must not fill the server that KVFERRY_REMOTE_URL names.
+        private = {"coordinator.address": f"{folder}/bench.sock", "remote.url": None, "device.kind": "cpu"}
+        yield Config.load(None, {**private, **overrides})
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy
 import torch
 
-from kvferry.config import ITEM_SIZES, ModelConfig
+from kvferry.config.launcher import ITEM_SIZES, ModelConfig
 from kvferry.protocol.keys import KEY_SIZE
 
 _BATCH_SIZE = 1 << 20  # bytes made at a time, which stay in the processor's cache

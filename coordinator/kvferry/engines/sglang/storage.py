@@ -7,7 +7,7 @@ import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolName, PoolTransferResult
 
 from kvferry.client.admin import Admin
-from kvferry.engines.common.options import config_from
+from kvferry.engines.common.options import config_from, without_engine_options
 from kvferry.engines.sglang.identity import identify_model, watch_weights, weight_updates
 from kvferry.engines.sglang.pools import Pool
 from kvferry.errors import ConfigError
@@ -16,6 +16,9 @@ log = logging.getLogger(__name__)
 
 _REPLICATED_POOLS = {"kv", "indexer"}  # under MLA; state-space and draft pools are split among the ranks even then
 _NEEDS_ZERO_COPY = 'kvferry serves only zero-copy calls; add "interface_v1": 1 to the extra config'
+# The keys of the extra config that SGLang itself reads.
+_SGLANG_OPTIONS = {"backend_name", "module_path", "class_name", "interface_v1", "tp_lcm_size", "prefetch_threshold"}
+_SGLANG_OPTIONS |= {"prefetch_timeout_base", "prefetch_timeout_per_ki_token", "hicache_storage_pass_prefix_keys"}
 
 
 class KVFerryStorage(HiCacheStorage):  # type: ignore[misc]
@@ -33,7 +36,7 @@ class KVFerryStorage(HiCacheStorage):  # type: ignore[misc]
             raise ConfigError(_NEEDS_ZERO_COPY)
         if storage_config.dcp_size > 1:
             raise ConfigError("kvferry cannot serve decode context parallelism; turn it off, or use another back end")
-        self._config = config_from({key: value for key, value in extra.items() if "." in key or key == "config"})
+        self._config = config_from(without_engine_options(extra, _SGLANG_OPTIONS | {"weights_version"}))
         self._storage_config = storage_config
         self._model = storage_config.model_name or "sglang"
         watch_weights()

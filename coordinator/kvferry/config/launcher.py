@@ -1,0 +1,64 @@
+"""The settings of `kvferry run`, which describe its made-up replicas and workload. A real engine has its own."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from kvferry.config.server import Positive, Section, check_choice
+from kvferry.errors import ConfigError
+from kvferry.protocol.ranks import MAX_RANKS
+from kvferry.units import Size
+
+Count = Annotated[int, Meta(ge=0)]
+ITEM_SIZES = {"float32": 4, "float16": 2, "bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1, "int8": 1, "uint8": 1}
+
+
+class ParallelConfig(Section, frozen=True):
+    tp: Annotated[int, Meta(ge=1, le=MAX_RANKS)] = 2
+    dp: Positive = 2
+    prefill: Count = 0
+
+
+class ModelConfig(Section, frozen=True):
+    name: Annotated[str, Meta(min_length=1)] = "example"
+    layers: Positive = 4
+    kv_heads: Positive = 8
+    head_dim: Positive = 64
+    dtype: str = "bfloat16"
+    block_tokens: Positive = 16
+    mla: bool = False
+
+    def block_shape(self, tp: int) -> tuple[int, ...]:
+        """The shape of one layer of one block on one rank."""
+        if self.mla:
+            return 1, self.block_tokens, 1, self.head_dim
+        return 2, self.block_tokens, self.kv_heads // tp, self.head_dim
+
+    def shard_size(self, tp: int) -> int:
+        """Bytes of one block on one rank."""
+        planes, tokens, heads, width = self.block_shape(tp)
+        return self.layers * planes * tokens * heads * width * ITEM_SIZES[self.dtype]
+
+
+class DeviceConfig(Section, frozen=True):
+    kind: Literal["auto", "cpu", "cuda"] = "auto"
+    size: Size = Size(128 << 20)
+
+
+class WorkloadConfig(Section, frozen=True):
+    engine: Literal["synthetic", "transformers"] = "synthetic"
+    document_tokens: Positive = 2000  # Only the Transformers engine uses this.
+    trace: str | None = None
+    requests: Positive | None = None
+    seed: int = 0
+    in_flight: Annotated[int, Meta(ge=1, le=1024)] = 16
+    restarts: Count = 3
+
+
+def check_launcher_settings(parallel: ParallelConfig, model: ModelConfig) -> None:
+    """Refuse values that have the right type but cannot work."""
+    check_choice("model.dtype", model.dtype, list(ITEM_SIZES))
+    if parallel.prefill >= parallel.dp:
+        raise ConfigError(f"parallel.prefill leaves none of the {parallel.dp} replicas to decode")
+    if model.kv_heads % parallel.tp and not model.mla:
+        raise ConfigError(f"model.kv_heads is {model.kv_heads}, which parallel.tp, {parallel.tp}, does not divide")

@@ -1,0 +1,99 @@
+"""The coordinator's settings. docs/configuration.md describes each key."""
+
+import logging
+from collections.abc import Iterator
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, field
+
+from kvferry.config.environment import read_secret
+from kvferry.core.index.policy import DEFAULT_POLICY, POLICIES
+from kvferry.errors import ConfigError
+from kvferry.units import Size
+
+log = logging.getLogger(__name__)
+
+Positive = Annotated[int, Meta(ge=1)]
+
+# The keys whose values must never be shown, each with the environment variable that can supply it.
+SECRETS = {"coordinator.key": "KVFERRY_KEY", "remote.url": "KVFERRY_REMOTE_URL"}
+_SECRET_FIELDS = {name.partition(".")[2] for name in SECRETS}
+
+
+class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """One table of the TOML file. Its text hides secrets, in Python's tracebacks and in rich's."""
+
+    def __rich_repr__(self) -> Iterator[tuple[str, object]]:  # type: ignore[override]
+        for name, value in msgspec.structs.asdict(self).items():
+            yield name, "..." if value and name in _SECRET_FIELDS else value
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.__rich_repr__())})"
+
+
+class CoordinatorConfig(Section, frozen=True):
+    address: str | None = None
+    key: str | None = None  # Without one, the coordinator and its clients each read KVFERRY_KEY.
+    stall_timeout: Annotated[float, Meta(gt=0)] = 10.0
+    linger: Annotated[float, Meta(gt=0)] = 600.0  # If an engine started it, it exits after being idle this long.
+    timeline: str | None = None  # A file that records each task's path through the ranks.
+
+
+class HostConfig(Section, frozen=True):
+    size: Size = Size(512 << 20)
+    policy: str = DEFAULT_POLICY
+
+
+class DiskConfig(Section, frozen=True):
+    path: str | tuple[str, ...] | None = None
+    size: Size = Size(32 << 30)
+
+    @property
+    def folders(self) -> tuple[str, ...]:
+        return (self.path,) if self.path and isinstance(self.path, str) else tuple(self.path or ())
+
+
+class RemoteConfig(Section, frozen=True):
+    url: str | None = field(default_factory=lambda: read_secret(SECRETS["remote.url"]))
+
+
+class HandoffConfig(Section, frozen=True):
+    capacity: Positive = 256
+
+
+class MetricsConfig(Section, frozen=True):
+    port: Annotated[int, Meta(ge=0, le=65535)] | None = None  # None turns metrics off, and 0 takes any free port.
+    host: Annotated[str, Meta(min_length=1)] = "127.0.0.1"
+
+
+class ServerConfig(Section, frozen=True):
+    """The sections that a coordinator reads."""
+
+    coordinator: CoordinatorConfig = field(default_factory=CoordinatorConfig)
+    host: HostConfig = field(default_factory=HostConfig)
+    disk: DiskConfig = field(default_factory=DiskConfig)
+    remote: RemoteConfig = field(default_factory=RemoteConfig)
+    handoff: HandoffConfig = field(default_factory=HandoffConfig)
+    metrics: MetricsConfig = field(default_factory=MetricsConfig)
+
+
+def check_server_settings(config: ServerConfig) -> None:
+    """Refuse values that have the right type but cannot work."""
+    check_choice("host.policy", config.host.policy, list(POLICIES))
+    if not config.host.size:
+        raise ConfigError("host.size is 0; the pool needs room for at least one block")
+
+
+def warn_of_inline_secret(name: str) -> None:
+    """For a secret that was given on a command line. Other users can read those, and engines log them."""
+    log.warning(
+        "%(name)s is given on the command line, so process listings and the engine's log may show it; "
+        "set %(variable)s or %(variable)s_FILE instead, or put it in the config file",
+        {"name": name, "variable": SECRETS[name]},
+    )
+
+
+def check_choice(name: str, value: str, allowed: list[str]) -> None:
+    if value not in allowed:
+        raise ConfigError(f"{name} is {value!r}; choose from {', '.join(allowed)}")
