@@ -1,45 +1,21 @@
 """Two coordinators, standing for two hosts, and real servers on loopback."""
 
-import os
-import shutil
 import signal
-import socket
 import subprocess
 import time
-from contextlib import closing, suppress
+from contextlib import closing
+from pathlib import Path
 
+import psutil
 import pytest
-import redis
 
 import kvferry
+from kvferry.engines.common.options import config_from
 from kvferry.manager.link import Link
-from support import PAGE, WAIT, Engine, at_rest, eventually
+from redis_servers import Server, free_port, needs_redis, start_cluster
+from support import PAGE, WAIT, Engine, at_rest, eventually, gone
 
-SERVER = shutil.which("valkey-server") or shutil.which("redis-server")
-pytestmark = pytest.mark.skipif(not SERVER and not os.environ.get("CI"), reason="needs valkey-server or redis-server")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-class Server:
-    def __init__(self, stack, folder, *arguments, port=None, **options):
-        self.port = port or free_port()
-        self.url = f"redis://127.0.0.1:{self.port}"
-        settings = ["--bind", "127.0.0.1", "--port", self.port, "--save", "", "--dir", folder, *arguments]
-        self.process = stack.enter_context(subprocess.Popen([SERVER, *map(str, settings)], stdout=subprocess.DEVNULL))
-        stack.callback(self.process.kill)
-        self.client = stack.enter_context(redis.Redis("127.0.0.1", self.port, retry=None, **options))
-        eventually(self.answers)
-
-    def answers(self):
-        with suppress(redis.ConnectionError):
-            return self.client.ping()
-
-    def pages(self):
-        return [name for name in self.client.scan_iter() if b"token" not in name]
+pytestmark = needs_redis
 
 
 @pytest.fixture
@@ -162,7 +138,8 @@ def test_a_full_server_is_still_read(server, host):
     first, second = host(server.url), host(server.url)
     keys = share(first, 1)
     server.client.config_set("maxmemory", 1)
-    share(second, 2)
+    with pytest.raises(kvferry.Unavailable, match="the server is full"):
+        share(second, 2)
     assert (counter(second, "remote_errors"), second.load(keys)) == (1, 40)
 
 
@@ -185,15 +162,7 @@ def test_tls_and_a_password_work_and_the_password_is_never_shown(stack, folder, 
 
 
 def test_a_cluster_works_and_a_node_killed_during_a_load_gives_a_smaller_count(stack, folder, host):
-    buses = [free_port() for _ in range(3)]
-    clustered = ["--cluster-enabled", "yes", "--cluster-config-file"]
-    nodes = [Server(stack, folder, *clustered, f"{bus}.conf", "--cluster-port", bus) for bus in buses]
-    for number, node in enumerate(nodes):
-        node.client.execute_command("CLUSTER", "ADDSLOTS", *range(16384 * number // 3, 16384 * (number + 1) // 3))
-        node.client.execute_command("CLUSTER", "SET-CONFIG-EPOCH", number + 1)
-    for node in nodes[1:]:
-        node.client.execute_command("CLUSTER", "MEET", "127.0.0.1", nodes[0].port, buses[0])
-    eventually(lambda: all(node.client.cluster("info")["cluster_state"] == "ok" for node in nodes))
+    nodes = start_cluster(stack, folder, 3)
     first, second = host(nodes[0].url), host(nodes[1].url)
     whole, cut = share(first, 1, 60), share(first, 2, 60)
     assert all(node.pages() for node in nodes)
@@ -232,3 +201,32 @@ def test_a_clear_that_a_full_server_refuses_is_sent_when_it_has_room(server, hos
     server.client.config_set("maxmemory", 0)
     await_recovery(engine)
     assert host(server.url).load(keys) == 0
+
+
+def test_a_coordinator_that_an_engine_starts_gets_the_secrets_and_never_shows_them(stack, folder, monkeypatch, caplog):
+    server = Server(stack, folder, "--requirepass", "hunter2", password="hunter2")
+    (folder / "url").write_text(f"redis://:hunter2@127.0.0.1:{server.port}\n")
+    (folder / "key").write_text("hunter2-key\n")
+    monkeypatch.setenv("KVFERRY_REMOTE_URL_FILE", str(folder / "url"))
+    monkeypatch.setenv("KVFERRY_KEY_FILE", str(folder / "key"))
+    address = kvferry.ensure_coordinator(config_from({"host": {"size": "8MiB"}}))
+    admin = kvferry.Admin(address, key="hunter2-key")
+    process = psutil.Process(admin.status().pid)
+    stack.callback(eventually, lambda: gone(process.pid))
+    stack.callback(process.terminate)
+    engine = Engine(stack, address)
+    engine.coordinator = admin
+    share(engine, 1)
+    assert len(server.pages()) == 40
+    shown = [process.cmdline(), admin.status(), Path(f"{address}.log").read_text(), caplog.text]
+    assert "hunter2" not in str(shown)
+
+
+def test_a_restart_from_a_snapshot_does_not_undo_a_clear(server, host):
+    engine = host(server.url)
+    keys = share(engine, 1)
+    server.client.save()
+    engine.coordinator.clear()
+    server.restart()
+    await_recovery(engine)
+    assert (len(server.pages()), engine.load(keys), host(server.url).load(keys)) == (40, 0, 0)
