@@ -99,7 +99,7 @@ class Gate:
     def __init__(self, worker):
         self.open, self.reached, self.failing = threading.Event(), threading.Semaphore(0), False
         self.passes = 0  # copies to let through before holding any
-        for lane in worker._shift.ferry._lanes:
+        for lane in worker._service.copy_engine._lanes:
             lane.stream = _GatedStream(lane.stream, self)
 
     def await_copy(self):

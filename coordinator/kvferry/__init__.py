@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from kvferry.errors import StaleHandle as StaleHandle
     from kvferry.errors import TimedOut as TimedOut
     from kvferry.errors import Unavailable as Unavailable
+    from kvferry.errors import UnknownModel as UnknownModel
     from kvferry.protocol.keys import Keys as Keys
     from kvferry.protocol.replica import Replica as Replica
 
@@ -65,6 +66,7 @@ _HOMES = {
     "Ticket": "client.handoff",
     "TimedOut": "errors",
     "Unavailable": "errors",
+    "UnknownModel": "errors",
     "Worker": "client.worker",
     "borrow_buffer": "client.buffers.reader",
     "ensure_coordinator": "client.coordinator",

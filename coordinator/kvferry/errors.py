@@ -17,12 +17,20 @@ class Overloaded(RuntimeError):
     """A stated limit is reached. Nothing was queued."""
 
 
+class BadRequest(ValueError):
+    """A call to the coordinator makes no sense. It changed nothing."""
+
+
 class ConfigError(ValueError):
     """A config, or a file that it names, cannot be used."""
 
 
 class AddressInUse(ConfigError):
     """Another coordinator serves this address."""
+
+
+class UnknownModel(ConfigError):
+    """An operator named a model that the coordinator knows nothing of, so nothing was done."""
 
 
 class StaleHandle(LookupError):

@@ -20,7 +20,7 @@ from chaos import actors
 from chaos.world import DP, MODEL, STALL_TIMEOUT, TP, World, context
 from kvferry.client.buffers.owner import SPARE_LIFETIME
 from kvferry.manager.child import Child
-from kvferry.manager.link import PATIENCE
+from kvferry.manager.link import REPLY_TIMEOUT
 from support import Engine, at_rest
 
 COORDINATOR = "coordinator"
@@ -113,7 +113,7 @@ class Chaos:
         name = self.rng.choice(self.names)
         seconds = self.rng.choice([0.05, 0.3, 3 * STALL_TIMEOUT])
         if name == COORDINATOR and self.rng.random() < 0.1:
-            seconds = PATIENCE + 3
+            seconds = REPLY_TIMEOUT + 3
         if name not in self.stopped:
             with suppress(ProcessLookupError):
                 os.kill(self.pid(name), signal.SIGSTOP)

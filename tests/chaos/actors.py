@@ -14,10 +14,10 @@ import numpy
 import kvferry
 from chaos.world import BLOCKS, MODEL, NOT_FILLING, TP
 from kvferry.device import copy_engine
-from kvferry.manager.link import PATIENCE
+from kvferry.manager.link import REPLY_TIMEOUT
 
 LOOKUP_DEADLINE = 1 + 2  # what is promised, and an allowance for a busy machine
-TRANSFER_DEADLINE = PATIENCE + 1 + 2
+TRANSFER_DEADLINE = REPLY_TIMEOUT + 1 + 2
 IN_FLIGHT = 8
 
 

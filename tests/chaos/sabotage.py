@@ -1,23 +1,24 @@
 """Coordinators that each break one invariant on purpose, to show that the chaos run notices."""
 
 from kvferry.core.index.index import Index
-from kvferry.server.hub import Hub
+from kvferry.core.operations import Clear
+from kvferry.core.transfers import Transfer
+from kvferry.protocol.status import ClearReport
 from kvferry.server.main import serve_parent
-from kvferry.server.transfers import Transfer
 
 
 def trust_failed_copies(parent):
-    copied = Transfer.copied
-    Transfer.copied = lambda self, *arguments, succeeded: copied(self, *arguments, succeeded=True)
+    end_copy = Transfer._end_copy
+    Transfer._end_copy = lambda self, task, succeeded: end_copy(self, task, True)
     serve_parent(parent)
 
 
 def forget_to_clear(parent):
-    Hub.clear = lambda self, model, then: then(None)
+    Clear._apply = lambda self: self.end(ClearReport([], {}, 0))
     serve_parent(parent)
 
 
 def leak_pins(parent):
     release = Index.release
-    Index.release = lambda self, hold: release(self, hold) if hasattr(hold, "gaps") else None
+    Index.release = lambda self, pin: release(self, pin) if hasattr(pin, "gaps") else None
     serve_parent(parent)

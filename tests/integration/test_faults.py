@@ -10,11 +10,11 @@ import pytest
 
 import kvferry
 from kvferry.client import connection
+from kvferry.core.sessions import MAX_TRANSFERS
+from kvferry.core.stores import Store
 from kvferry.device import copy_engine
 from kvferry.manager.child import Child
-from kvferry.server.clients import MAX_TRANSFERS
-from kvferry.server.ghosts import Ghost
-from kvferry.server.stores import Store
+from kvferry.server.liveness import has_ended
 from support import PAGE, SMALL, WAIT, Engine, Gate, at_rest, eventually
 
 
@@ -119,18 +119,12 @@ def test_an_idle_rank_is_never_taken_for_a_stalled_one(start, stack):
     assert engine.load(engine.keys(1, 2)) == 2
 
 
-def test_a_lost_rank_is_laid_to_rest_only_when_it_cannot_be_copying():
-    def rests(process, hung_up_at, now):
-        failed = []
-        assert Ghost(process, hung_up_at, lambda: failed.append(1)).lay_to_rest(now) == bool(failed)
-        return bool(failed)
-
+def test_a_process_has_ended_also_when_another_has_taken_its_pid():
     alive, reused = psutil.Process(), psutil.Process()
-    reused._ident = reused.pid, 1.0  # an earlier process that had this pid
+    reused._ident = reused.pid, 1.0  # An earlier process that had this pid.
     with subprocess.Popen([sys.executable, "-c", ""]) as ended:
         dead = psutil.Process(ended.pid)
-    assert [rests(alive, 0, 1), rests(alive, None, 999), rests(None, 0, 1)] == [False] * 3
-    assert [rests(dead, None, 0), rests(reused, None, 0), rests(alive, 0, 11), rests(None, 0, 11)] == [True] * 4
+    assert [has_ended(process) for process in (alive, dead, reused)] == [False, True, True]
 
 
 def test_a_killed_client_leaves_no_pin_and_no_half_written_entry(coordinator, engine, stack):
@@ -166,7 +160,7 @@ def test_engines_go_on_with_misses_without_a_coordinator_and_reconnect_by_themse
 
 
 def test_a_stalled_coordinator_cannot_make_a_drained_worker_touch_its_blocks(coordinator, engine, monkeypatch):
-    monkeypatch.setattr(connection, "PATIENCE", 1)
+    monkeypatch.setattr(connection, "REPLY_TIMEOUT", 1)
     kept, late = engine.keys(1, 4), engine.keys(2, 4)
     engine.store(kept)
     os.kill(coordinator.pid, signal.SIGSTOP)
@@ -214,7 +208,7 @@ def test_a_cancelled_transfer_stops_early_but_has_no_count_until_it_is_at_rest(
     future = getattr(engine.client, method)(engine.keys(1 if method == "load" else 2, 20), range(20, 40))
     gate.await_copy()
     assert future.cancel() is False
-    engine.workers[0]._shift.catch_up(time.monotonic() + WAIT)
+    engine.workers[0]._service.fence(WAIT)  # The rank has then seen the cancellation.
     assert not future.done()
     gate.open.set()
     assert future.result(WAIT) == 0

@@ -176,12 +176,13 @@ def test_a_dead_rank_fails_its_tasks_barriers_and_locks_by_name_and_can_rejoin(c
     victim.receive(None, WAIT)
     unfetched = engine.put([b"unfetched"])
     survivor.ack([task.id for task in survivor.fetch()])
-    survivor._link.send(1001, "barrier", "b", 0, WAIT)
-    survivor._link.send(1002, "acquire", "x", WAIT)
+    replies = []
+    survivor._link.submit(replies.append, "barrier", "b", 0, WAIT)
+    survivor._link.submit(replies.append, "acquire", "x", WAIT)
     survivor.ack()  # answered in order, so both are now waiting
     victim.process.kill()
-    errors = [survivor._link.receive(WAIT).failure for _ in range(2)]
-    assert errors == [
+    assert all(survivor._link.dispatch(WAIT) for _ in range(2))
+    assert [reply.failure for reply in replies] == [
         ("Unavailable", "barrier 'b' cannot open: rank 1 of replica 0 died"),
         ("Unavailable", "rank 1 of replica 0 died holding lock 'x'"),
     ]

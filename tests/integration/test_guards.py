@@ -10,10 +10,8 @@ from pathlib import Path
 import pytest
 
 import kvferry
-from kvferry.core.task_list import MAX_PAYLOAD
 from kvferry.manager.link import Link
-from kvferry.manager.wire import MAX_FRAME
-from kvferry.protocol.messages import MAX_KEYS
+from kvferry.protocol.messages import MAX_FRAME, MAX_KEYS, MAX_PAYLOAD
 from support import WAIT, Engine, at_rest
 
 
@@ -96,19 +94,19 @@ def test_task_ids_of_another_replica_are_refused(coordinator, engine):
 @pytest.mark.parametrize(
     ("method", "arguments", "message"),
     [
-        ("load", (bytes(16), struct.pack("q", 64), 0.0, b""), "out of range"),
-        ("store", (bytes(16), struct.pack("q", -1), 0.0, b""), "out of range"),
-        ("load", (bytes(32), bytes(8), 0.0, b""), "one block id for each key"),
+        ("load", (bytes(16), b"", struct.pack("q", 64), 0.0), "out of range"),
+        ("store", (bytes(16), b"", struct.pack("q", -1), 0.0), "out of range"),
+        ("load", (bytes(32), b"", bytes(8), 0.0), "one block id for each key"),
         ("lookup", (bytes(15),), "keys of 16 bytes"),
         ("lookup", ("text",), "bad arguments"),
         ("ack", ([1], []), "only a rank"),
         ("clear", (None,), "may not call"),
-        ("settle", (), "may not call"),
+        ("close", (), "may not call"),
     ],
 )
 def test_the_coordinator_checks_what_the_client_checks(coordinator, engine, method, arguments, message):
     with closing(Link(coordinator.address, None, "client", WAIT)) as link:
-        link.call("join", ("", 0), engine.replica.terms)
+        link.call("join", ("", 0), engine.replica.spec, (), True)
         with pytest.raises(ValueError, match=message):
             link.call(method, *arguments)
         link.call("ping")
@@ -128,7 +126,9 @@ def test_past_a_limit_the_call_is_refused_and_the_connection_still_works(coordin
 
 def test_a_member_that_does_not_read_its_replies_holds_up_no_one(coordinator, engine):
     with kvferry.Group(tp_rank=0) as rank, kvferry.Group() as group:
-        rank._link.send(1000, "fetch", [], [], WAIT)
+        replies = []
+        rank._link.submit(replies.append, "fetch", [], [], WAIT)
         group.put([bytes(20 << 20)])
         assert engine.client.lookup(engine.keys(1, 4)) == 4
-        assert len(rank._link.receive(WAIT).value) > 20 << 20
+        assert rank._link.dispatch(WAIT)
+        assert len(replies[0].value) > 20 << 20

@@ -37,7 +37,7 @@ class Pair:
 
     def await_release(self):
         eventually(lambda: at_rest(self.coordinator.status()))
-        eventually(lambda: not (owner := self.prefill.client._desk._owner) or not owner.held_count)
+        eventually(lambda: not (owner := self.prefill.client._handoffs._owner) or not owner.held_count)
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ def test_nothing_is_released_until_every_rank_has_acknowledged(pair):
     claiming = pair.decode.client.claim(handoff, range(5))
     gate.await_copy()
     eventually(lambda: pair.coordinator.status().replicas[1].ranks[0].backlog == 0)
-    assert (pair.coordinator.status().handoffs, pair.prefill.client._desk._owner.held_count) == (1, 1)
+    assert (pair.coordinator.status().handoffs, pair.prefill.client._handoffs._owner.held_count) == (1, 1)
     assert pair.prefill.store(pair.prefill.keys(2, 20)) == 15
     with pytest.raises(kvferry.AlreadyRead):
         pair.decode.client.claim(handoff, range(5, 10))
@@ -247,7 +247,7 @@ def test_publishing_through_a_lost_coordinator_is_unavailable(coordinator, stack
         pair.publish(1, payload=b"x")
     ticket = pair.prefill.client.admit()
     coordinator.stop()
-    eventually(lambda: pair.prefill.client._desk._closed)
+    eventually(lambda: pair.prefill.client._handoffs._closed)
     with pytest.raises(kvferry.Unavailable, match="lost the coordinator"):
         pair.publish(2, payload=b"x", ticket=ticket)
 
@@ -258,4 +258,4 @@ def test_a_handle_with_a_false_length_is_not_a_delivery_and_leaves_nothing_waiti
     _, handoff = pair.publish(1, ticket=ticket)
     with pytest.raises(error):
         pair.decode.client.claim(replace(handoff, blocks=blocks), (), start=blocks).result(WAIT)
-    assert (ticket.outcome.result(WAIT), pair.decode.client._connection.futures) == ("aborted", {})
+    assert (ticket.outcome.result(WAIT), pair.decode.client._connection.futures) == ("aborted", set())

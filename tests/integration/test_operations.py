@@ -1,6 +1,6 @@
 """Pause, resume and clear, and new tensors: what a weight update needs."""
 
-import time
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -73,11 +73,18 @@ def test_nothing_in_flight_before_a_clear_is_served(coordinator, engine):
     futures = [engine.client.load(old, range(8, 12)), engine.begin_store(engine.keys(2, 4))]
     gate.await_copy()
     gate.await_copy()
-    submitted = time.monotonic()
+    client_is_stopped, go_on = threading.Event(), threading.Event()
+
+    def stop_the_clients_thread(_):
+        client_is_stopped.set()
+        go_on.wait(WAIT)
+
+    engine.client._connection.transfers.submit(stop_the_clients_thread, "ping")
+    assert client_is_stopped.wait(WAIT)
     coordinator.clear(timeout=0.1)
     gate.open.set()
-    delayed = engine.keys(3, 1)  # submitted before the clear, but slow to reach the coordinator
-    futures.append(engine.client._connection.submit("store", delayed.packed, bytes(8), submitted, b""))
+    futures.append(engine.begin_store(engine.keys(3, 1)))  # To the coordinator, it predates the clear.
+    go_on.set()
     assert [future.result(WAIT) for future in futures] == [0, 0, 0]
     assert [engine.client.lookup(engine.keys(number, 4)) for number in (1, 2, 3)] == [0, 0, 0]
     assert at_rest(coordinator.status())
@@ -102,7 +109,7 @@ def test_the_commands_do_the_same(coordinator, engine):
     engine.store(engine.keys(1, 4))
     assert cli("pause", "--model", SMALL.name).stdout == "Paused small\n"
     assert "small (paused)" in cli("status").stdout
-    assert cli("clear").stdout == "Cleared all models\n"
+    assert cli("clear").stdout == "Cleared all models: removed 4 blocks from the host tier\n"
     assert cli("resume", "--address", coordinator.address).returncode == 0
     assert (engine.load(engine.keys(1, 4)), engine.store(engine.keys(1, 4))) == (0, 4)
 

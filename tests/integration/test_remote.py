@@ -183,10 +183,10 @@ def test_clears_that_overlap_each_other_and_a_probe_all_get_through(server, host
     engine, keys = clear_while_stopped(server, host)
     with closing(Link(engine.coordinator.address, None, "admin", 0)) as link:
         time.sleep(0.6)  # for a probe to set out with the first clear
-        link.send(0, "clear", None)
+        link.notify("clear", None, WAIT)
         link.call("ping")
         server.process.send_signal(signal.SIGCONT)
-        link.call("clear", None)
+        link.call("clear", None, wait=WAIT)
     await_recovery(engine)
     assert engine.load(keys) == 0
     assert host(server.url).load(share(engine, 2)) == 40

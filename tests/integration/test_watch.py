@@ -101,11 +101,12 @@ def test_a_stuck_task_is_shown_with_the_rank_that_has_not_answered(start, stack,
 
 def test_a_pause_and_a_full_gate_are_problems_even_at_rest(start, stack):
     coordinator = start({"handoff.capacity": 1})
+    engine = Engine(stack, coordinator.address)
     coordinator.pause()
     coordinator.resume("small")
     assert coordinator.status().problems == ["all models, except 'small', are paused; `kvferry resume` carries on"]
     coordinator.resume()
-    Engine(stack, coordinator.address).client.admit()
+    engine.client.admit()
     assert [problem[:16] for problem in coordinator.status().problems] == ["the gate is full"]
 
 
@@ -118,7 +119,7 @@ def test_a_tier_that_is_down_is_shown_without_its_password_and_fails_a_flush(sta
     assert 'kvferry_tier_available{tier="remote"} 0.0' in everything
     assert "hunter2" not in everything
     assert main(["flush"]) == 1
-    assert "not flushed to the remote tier" in capsys.readouterr().err
+    assert "could not flush: the remote tier is unavailable" in capsys.readouterr().err
 
 
 def test_names_stay_text(watched, stack, shown):

@@ -27,9 +27,9 @@ def test_a_latency_beyond_the_buckets_counts_as_their_end(latency, shown_ms):
 def test_the_recent_period_forgets_what_is_over_ten_seconds_old(monkeypatch):
     now, counters = 0.0, {}
     monkeypatch.setattr(time, "monotonic", lambda: now)
-    meter = Meter(counters.copy, Histogram())
+    meter = Meter(counters.copy)
     counters["loaded_bytes"] = 60 * 10**9
-    meter.transfers[False].record(5.0)
+    meter.record_latency("load", -5.0)
     for _ in range(120):
         now += 0.25
         counters["loaded_bytes"] += 250 * 10**6

@@ -43,7 +43,7 @@ def uncached(*arguments):
 
 def spoil_the_pool(coordinator):
     link = Link(coordinator.address, None, "worker", WAIT)
-    link.send(0, "pool")
+    link.notify("send_pool")
     fd = link.wire.receive_descriptor(WAIT)
     pool = PoolMapping(fd)
     pool.buffer[:] = bytes(pool.size)

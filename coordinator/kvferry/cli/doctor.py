@@ -21,8 +21,7 @@ from kvferry.config import Config
 from kvferry.engines.common import releases
 from kvferry.errors import ConfigError, Refused, Unavailable
 from kvferry.manager.address import parse_address
-from kvferry.server.hub import SPARE_MEMORY
-from kvferry.server.limits import headroom
+from kvferry.server.limits import SPARE_MEMORY, headroom
 from kvferry.tiers.files import direct_flag
 from kvferry.units import Size
 

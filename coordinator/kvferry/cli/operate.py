@@ -4,20 +4,31 @@ from argparse import Namespace
 
 from kvferry.cli.common import printable
 from kvferry.client.admin import Admin
-from kvferry.errors import Unavailable
-
-_DONE = {"pause": "Paused", "resume": "Resumed", "clear": "Cleared"}
 
 
 def step(arguments: Namespace) -> None:
-    getattr(Admin(arguments.address), arguments.command)(arguments.model, arguments.timeout)
-    print(_DONE[arguments.command], printable(arguments.model or "all models"))
+    admin, name, timeout = Admin(arguments.address), arguments.model, arguments.timeout
+    if arguments.command == "clear":
+        report = admin.clear(name, timeout)
+        removed = [f"{_blocks(count)} from the {tier} tier" for tier, count in report.blocks.items()]
+        removed += [f"{report.handoffs:,} handoffs"] if report.handoffs else []
+        print(f"Cleared {_models(report.models)}: removed {', '.join(removed)}")
+    elif arguments.command == "pause":
+        print(f"Paused {_models(admin.pause(name, timeout))}")
+    else:
+        print(f"Resumed {_models(admin.resume(name, timeout))}")
 
 
 def flush(arguments: Namespace) -> None:
     admin = Admin(arguments.address)
     admin.flush(arguments.timeout)
-    lower = list(admin.status().tiers.items())[1:]
-    if missing := [tier for tier, available in lower if not available]:
-        raise Unavailable(f"not flushed to the {' or '.join(missing)} tier, which is unavailable; the log says why")
-    print(f"Flushed to {' and '.join(dict(lower))}" if lower else "Nothing to flush: there is no disk or remote tier")
+    lower = list(admin.status().tiers)[1:]
+    print(f"Flushed to {' and '.join(lower)}" if lower else "Nothing to flush: there is no disk or remote tier")
+
+
+def _models(models: list[str]) -> str:
+    return printable(", ".join(models)) or "all models"
+
+
+def _blocks(count: int | None) -> str:
+    return "all blocks" if count is None else "1 block" if count == 1 else f"{count:,} blocks"

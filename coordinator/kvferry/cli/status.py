@@ -16,7 +16,7 @@ from rich.text import Text
 from kvferry.cli.common import Output, console, printable, table
 from kvferry.client.admin import Admin
 from kvferry.errors import Refused, Unavailable
-from kvferry.protocol.messages import Period, ReplicaStatus, Status
+from kvferry.protocol.status import Period, ReplicaStatus, Status
 from kvferry.units import Size
 
 _INTERVAL = 1.0

@@ -1,5 +1,6 @@
 """`Client`: the engine's side of a replica."""
 
+import os
 import threading
 import time
 from array import array
@@ -11,13 +12,14 @@ from typing import Any
 
 import msgspec
 
-from kvferry.client.connection import LOOKUP_PATIENCE, Connection
-from kvferry.client.handoff import Desk, Handoff, Ticket
+from kvferry.client.connection import LOOKUP_TIMEOUT, Connection
+from kvferry.client.handoff import Handoff, HandoffClient, Ticket
 from kvferry.client.joining import keep_trying
 from kvferry.device.compute import follow_current_streams
 from kvferry.errors import TimedOut, Unavailable
 from kvferry.logs import Tagged
-from kvferry.manager.link import PATIENCE, RETRY_INTERVAL
+from kvferry.manager.deadline import Deadline
+from kvferry.manager.link import REPLY_TIMEOUT, RETRY_INTERVAL
 from kvferry.protocol.keys import Keys, bind_hashes, make_keys
 from kvferry.protocol.messages import MAX_KEYS
 from kvferry.protocol.replica import Geometry, Replica
@@ -32,7 +34,7 @@ class Client:
     """
 
     _connection: Connection
-    _desk: Desk
+    _handoffs: HandoffClient
     geometry: Geometry
 
     def __init__(self, replica: Replica, *, timeout: float = 120.0, payload_memory: int | str = "256MiB") -> None:
@@ -46,24 +48,25 @@ class Client:
     def start(self) -> None:
         if self._thread:
             return
-        deadline = time.monotonic() + self._timeout
+        deadline = Deadline(self._timeout)
         self._adopt(Connection(self.replica, self._timeout))
-        try:
-            self._await_ranks(max(deadline - time.monotonic(), 0))
-        except BaseException:
-            self._connection.close()
-            raise
         self._closing.clear()
+        self._pid = os.getpid()
         self._thread = threading.Thread(target=self._serve, name="kvferry-client", daemon=True)
         self._thread.start()
+        try:
+            self._await_ranks(deadline.remaining)
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
-        """Wait for the transfers in flight, then leave the replica."""
+        """Wait for the transfers in flight, then leave the replica. In a forked child, the parent's client goes on."""
         thread, self._thread = self._thread, None
-        if thread is None:
+        if thread is None or os.getpid() != self._pid:
             return
         try:
-            wait([future for future in list(self._connection.futures.values()) if future.transfer], 3 * PATIENCE)
+            wait([future for future in list(self._connection.futures) if future.is_transfer], 3 * REPLY_TIMEOUT)
         finally:
             self._closing.set()
             self._connection.leave()
@@ -86,13 +89,13 @@ class Client:
 
         Call it also after the workers have attached tensors of another layout, whose blocks have other keys.
         """
-        deadline = time.monotonic() + timeout
+        deadline = Deadline(timeout)
         self._check_started()
         while True:
-            asked = self._connection.submit("serving", transfer=False)
-            if not wait([asked], max(deadline - time.monotonic(), 2 * RETRY_INTERVAL)).done:
+            asked = self._connection.submit("check_serving", is_transfer=False)
+            if not wait([asked], max(deadline.remaining, 2 * RETRY_INTERVAL)).done:
                 raise TimedOut(f"the coordinator did not answer in {timeout:g} s")
-            if not asked.exception() or time.monotonic() >= deadline:
+            if not asked.exception() or not deadline.remaining:
                 self._learn(msgspec.convert(asked.result(), Geometry))
                 return
             time.sleep(RETRY_INTERVAL)
@@ -132,9 +135,9 @@ class Client:
         if not packed or not connection.answering:
             return 0
         try:
-            found: int = connection.ask("lookup", packed, patience=LOOKUP_PATIENCE)
+            found: int = connection.ask("lookup", packed, timeout=LOOKUP_TIMEOUT)
         except Unavailable:
-            connection.answering = False  # no further lookup waits, until this ping is answered
+            connection.answering = False  # No further lookup waits until this ping is answered.
             with suppress(Unavailable):
                 connection.ping()
             return 0
@@ -157,14 +160,14 @@ class Client:
         chain = self._checked(keys)
         blocks = self._blocks(block_ids, len(chain), distinct=True)
         follow_current_streams()
-        return self._connection.submit("load", chain.packed, blocks, time.monotonic(), chain.parent)
+        return self._connection.submit("load", chain.packed, chain.parent, blocks, self._connection.now())
 
     def store(self, keys: Iterable[bytes], block_ids: Iterable[int]) -> Future[int]:
         """Cache the blocks, which must not change meanwhile. The future gives how many leading ones are now cached."""
         chain = self._checked(keys)
         blocks = self._blocks(block_ids, len(chain), distinct=False)
         follow_current_streams()
-        return self._connection.submit("store", chain.packed, blocks, time.monotonic(), chain.parent)
+        return self._connection.submit("store", chain.packed, chain.parent, blocks, self._connection.now())
 
     def admit(self, ttl: float = 60.0) -> Ticket:
         """Take a place in the gate for a request that will be published, or raise `Overloaded`.
@@ -172,7 +175,7 @@ class Client:
         The handoff expires if it is not being delivered `ttl` seconds from now.
         """
         self._check_started()
-        return self._desk.admit(ttl)
+        return self._handoffs.admit(ttl)
 
     def publish(
         self, keys: Iterable[bytes], block_ids: Iterable[int], payload: Any = None, *, ticket: Ticket | None = None
@@ -186,7 +189,7 @@ class Client:
         count = len(chain) + (len(listed) > len(chain))
         blocks = self._blocks(listed, count, distinct=False)
         follow_current_streams()
-        return self._desk.publish(ticket or self.admit(), chain, blocks, count, payload)
+        return self._handoffs.publish(ticket or self.admit(), chain, blocks, count, payload)
 
     def claim(self, handoff: Handoff, block_ids: Iterable[int], *, start: int = 0) -> Future[Any]:
         """Load a published request, from its block `start` on. The future gives the payload when all of it is there.
@@ -198,16 +201,16 @@ class Client:
             raise ValueError(f"start is {start} but the handoff has {handoff.blocks} blocks")
         blocks = self._blocks(block_ids, handoff.blocks - start, distinct=True)
         follow_current_streams()
-        return self._desk.claim(handoff, blocks, start)
+        return self._handoffs.claim(handoff, blocks, start)
 
     def abort(self, handoff: Handoff | Ticket) -> None:
         """End a handoff at any stage, from either side. The gate never refuses this."""
         self._check_started()
-        with suppress(Unavailable):  # it has ended anyway
-            self._connection.ask("abort", handoff.id, patience=LOOKUP_PATIENCE)
+        with suppress(Unavailable):  # The handoff has ended with the connection.
+            self._connection.ask("abort", handoff.id, timeout=LOOKUP_TIMEOUT)
 
     def _adopt(self, connection: Connection) -> None:
-        self._connection, self._desk = connection, Desk(connection, self.replica, self._payload_memory)
+        self._connection, self._handoffs = connection, HandoffClient(connection, self.replica, self._payload_memory)
 
     def _check_started(self) -> None:
         if self._thread is None:
@@ -231,7 +234,7 @@ class Client:
         if len(listed) != count:
             raise ValueError(f"got {count} keys but {len(listed)} block ids")
         if listed and (not packed or max(listed) >= self.geometry.blocks):
-            with suppress(Unavailable):  # the workers may have attached larger tensors
+            with suppress(Unavailable):  # The workers may have attached larger tensors.
                 self._await_ranks(0)
             for block in listed:
                 if not 0 <= block < self.geometry.blocks:
@@ -241,10 +244,11 @@ class Client:
         return packed
 
     def _await_ranks(self, timeout: float) -> None:
-        self._learn(self._connection.ask("await_ranks", timeout, returns=Geometry, wait=timeout))
+        self._connection.group.wait_for_ranks(timeout)
+        self._learn(self._connection.ask("geometry", returns=Geometry))
 
     def _learn(self, geometry: Geometry) -> None:
-        self.geometry, self._namespace = geometry, self.replica.terms.namespace(geometry)
+        self.geometry, self._namespace = geometry, self.replica.spec.namespace(geometry)
 
     def _serve(self) -> None:
         log = Tagged(__name__, self.replica)
@@ -254,7 +258,7 @@ class Client:
             except Unavailable as error:
                 if not self._closing.is_set():
                     log.warning("goes on with misses: %s", error)
-            self._desk.close()
+            self._handoffs.close()
             connection = keep_trying(partial(Connection, self.replica, 0), self._closing, log)
             if connection is None:
                 return

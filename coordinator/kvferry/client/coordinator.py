@@ -1,20 +1,20 @@
 """Starts the server process: as a `Coordinator` that ends with its starter, or to be shared by engines."""
 
 import logging
-import time
 
 from kvferry.client.admin import Admin
 from kvferry.config import Config
 from kvferry.errors import AddressInUse, TimedOut
 from kvferry.manager.address import parse_address
 from kvferry.manager.child import Child
+from kvferry.manager.deadline import Deadline
 from kvferry.manager.link import Link
 
 log = logging.getLogger(__name__)
 
 _START_TIMEOUT = 30.0
-_STOP_TIMEOUT = 300.0  # it may have a whole pool to write to disk
-_SLOWEST_RESERVATION = 100e6  # bytes of pool a second
+_STOP_TIMEOUT = 300.0  # It may have a whole pool to write to disk.
+_SLOWEST_RESERVATION = 100e6  # Bytes of the pool a second.
 
 
 class Coordinator(Admin):
@@ -71,15 +71,15 @@ def ensure_coordinator(config: Config | None = None) -> str:
     """
     config = config or Config()
     address = str(parse_address(config.coordinator.address))
-    deadline, patience = time.monotonic() + _start_timeout(config), 0.0
-    while not _answers(address, config.coordinator.key, patience):
+    deadline, connect_timeout = Deadline(_start_timeout(config)), 0.0
+    while not _answers(address, config.coordinator.key, connect_timeout):
         child = Child("the coordinator", "kvferry.server.detached:serve_detached")
         try:
             address = _configure(child, config)
-        except AddressInUse:  # by one that is starting, and may yet fail, or by one that is ending
-            if time.monotonic() >= deadline:
+        except AddressInUse:  # The other coordinator is starting, and may yet fail, or it is ending.
+            if not deadline.remaining:
                 raise
-            patience = 1.0
+            connect_timeout = 1.0
         else:
             log.info("started a coordinator at %s with %s of host memory", address, config.host.size)
             return address

@@ -21,19 +21,33 @@ class Task(msgspec.Struct):
 
 class Result(msgspec.Struct, array_like=True, frozen=True):
     id: int
-    failed_mask: int  # bit r is set if rank r failed the task, or left without answering for it
+    failed_mask: int  # Bit r is set if rank r failed the task, or left without answering for it.
 
 
-class Membership:
-    """A connection that has joined a group, with the group's barriers and locks. Any thread may use it."""
+class GroupProxy:
+    """A member's handle on its group in the manager. `Group`, `Worker` and `Client` all use one. Any thread may."""
 
-    def __init__(self, link: Link, *join: object) -> None:
+    reply_timeout: float | None = None  # None is for the link's defaults.
+
+    def __init__(self, link: Link, payload_type: Any = Any) -> None:
+        """`link` must have joined the group, or be about to."""
         self._link = link
-        try:
-            link.call("join", *join)
-        except BaseException:
-            link.close(confirm=False)
-            raise
+        self._fetched = tuple[int, list[payload_type]]
+
+    def fetch(
+        self, done: Iterable[int] = (), failed: Iterable[int] = (), timeout: float = DEFAULT_TIMEOUT
+    ) -> list[Task]:
+        """Answer for earlier tasks, and take the next ones: at least one, unless the time runs out."""
+        first, payloads = self.call("fetch", list(done), list(failed), wait=timeout, returns=self._fetched)
+        return list(map(Task, count(first), payloads))
+
+    def ack(self, done: Iterable[int] = (), failed: Iterable[int] = (), *, confirm: bool = True) -> None:
+        """Answer for tasks. With `confirm`, the coordinator has recorded the answers when this returns."""
+        (self.call if confirm else self._link.notify)("ack", list(done), list(failed))
+
+    def wait_for_ranks(self, timeout: float = DEFAULT_TIMEOUT) -> None:
+        """Wait at the barrier where the ranks meet when they join. Raises `TimedOut` naming those that are missing."""
+        self.call("wait_for_ranks", wait=timeout)
 
     def barrier(self, name: str, engines: int = 0) -> "Barrier":
         """A reusable barrier for every rank, and for `engines` members on the engine's side."""
@@ -42,20 +56,12 @@ class Membership:
     def lock(self, name: str, timeout: float = DEFAULT_TIMEOUT) -> "Lock":
         return Lock(self, name, timeout)
 
-    def call(self, method: str, *arguments: object, returns: Any = Any, wait: float | None = None) -> Any:
-        try:
-            return self._link.call(method, *arguments, returns=returns, wait=wait)
-        finally:
-            if self._link.interrupted:  # a late reply might carry tasks or a lock that nobody would ever see
-                self._link.wire.hang_up()
-
-    def close(self) -> None:
-        """Leave the group, which frees this member's locks and fails the tasks that it has not answered for."""
-        self._link.close()
+    def call(self, method: str, *arguments: object, wait: float | None = None, returns: Any = Any) -> Any:
+        return self._link.call(method, *arguments, returns=returns, wait=wait, timeout=self.reply_timeout)
 
 
-class Group(Membership):
-    """One member of a replica's group: a rank if `tp_rank` is given, else the engine's side.
+class Group(GroupProxy):
+    """One member of a replica's group: a rank if `tp_rank` is given, and otherwise the engine's side.
 
     Every rank gets every task exactly once, in the same order. A task has a result once every rank has answered for
     it. A payload is anything that msgspec can encode, and arrives as `payload_type`. Every call raises `Unavailable`
@@ -76,8 +82,9 @@ class Group(Membership):
     ) -> None:
         """Join, waiting up to `timeout` for a coordinator that is not up yet."""
         check_group(dp_rank, tp_size, tp_rank)
-        self._fetched = tuple[int, list[payload_type]]
-        super().__init__(Link(address, key, "group", timeout), (engine, dp_rank), tp_size, tp_rank)
+        super().__init__(Link(address, key, "group", timeout), payload_type)
+        with self._link.closing_on_error():
+            self.call("join", (engine, dp_rank), tp_size, tp_rank)
 
     def put(self, payloads: Iterable[object]) -> list[int]:
         """Add tasks, all or none, and return their ids."""
@@ -89,18 +96,19 @@ class Group(Membership):
 
     def results(self, timeout: float = DEFAULT_TIMEOUT) -> list[Result]:
         """The results that are ready: at least one, unless the time runs out."""
-        results: list[Result] = self.call("results", timeout, returns=list[Result], wait=timeout)
+        results: list[Result] = self.call("results", wait=timeout, returns=list[Result])
         return results
 
-    def fetch(
-        self, done: Iterable[int] = (), failed: Iterable[int] = (), timeout: float = DEFAULT_TIMEOUT
-    ) -> list[Task]:
-        """Answer for earlier tasks, and take the next: at least one, unless the time runs out."""
-        first, payloads = self.call("fetch", list(done), list(failed), timeout, returns=self._fetched, wait=timeout)
-        return list(map(Task, count(first), payloads))
+    def call(self, method: str, *arguments: object, wait: float | None = None, returns: Any = Any) -> Any:
+        try:
+            return super().call(method, *arguments, wait=wait, returns=returns)
+        finally:
+            if self._link.interrupted:  # A late reply might carry tasks or a lock that nobody would ever see.
+                self._link.wire.hang_up()
 
-    def ack(self, done: Iterable[int] = (), failed: Iterable[int] = ()) -> None:
-        self.call("ack", list(done), list(failed))
+    def close(self) -> None:
+        """Leave the group, which frees this member's locks and fails the tasks that it has not answered for."""
+        self._link.close()
 
     def __enter__(self) -> "Group":
         return self
@@ -111,25 +119,25 @@ class Group(Membership):
 
 @dataclass(frozen=True)
 class Barrier:
-    member: Membership
+    member: GroupProxy
     name: str
     engines: int
 
     def wait(self, timeout: float = DEFAULT_TIMEOUT) -> None:
         """Raises `TimedOut` naming the ranks that are missing, or `Unavailable` naming one that has gone."""
-        self.member.call("barrier", self.name, self.engines, timeout, wait=timeout)
+        self.member.call("barrier", self.name, self.engines, wait=timeout)
 
 
 @dataclass(frozen=True)
 class Lock:
-    member: Membership
+    member: GroupProxy
     name: str
     timeout: float
 
     def acquire(self, timeout: float | None = None) -> None:
         """Raises `TimedOut` naming the holder, or `Unavailable` if the holder dies meanwhile."""
         timeout = self.timeout if timeout is None else timeout
-        self.member.call("acquire", self.name, timeout, wait=timeout)
+        self.member.call("acquire", self.name, wait=timeout)
 
     def release(self) -> None:
         self.member.call("release", self.name)

@@ -2,7 +2,6 @@
 
 import secrets
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
@@ -20,17 +19,17 @@ from kvferry.protocol.keys import KEY_SIZE, Keys
 from kvferry.protocol.replica import Replica
 
 T = TypeVar("T")
-_PRODUCER_PATIENCE = 5.0
-_MAX_PAYLOADS = 1 << 16  # the gate is the real limit
+_PRODUCER_TIMEOUT = 5.0
+_MAX_PAYLOADS = 1 << 16  # The gate is the real limit.
 
 
 class Handoff(msgspec.Struct, frozen=True):
     """What a decode replica needs to claim a request: small, plain data."""
 
     id: str
-    blocks: int  # with the last partial one
+    blocks: int  # A last, partial block counts too.
     payload: BufferHandle | None = None
-    encoded: bool = False  # the payload is msgpack, being neither bytes nor a tensor
+    encoded: bool = False  # True if the payload is neither bytes nor a tensor, and so travels as msgpack.
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -48,8 +47,8 @@ class Ticket:
     outcome: Future[str]
 
 
-class Desk:
-    """The handoffs of one connection: they end with it."""
+class HandoffClient:
+    """Makes the handoff calls of one connection, and owns their payloads. The handoffs end with the connection."""
 
     def __init__(self, connection: Connection, replica: Replica, buffer_size: int | str) -> None:
         self._connection, self._replica, self._buffer_size = connection, replica, buffer_size
@@ -58,8 +57,9 @@ class Desk:
         self._lock = threading.Lock()
 
     def admit(self, ttl: float) -> Ticket:
-        handoff = self._ask("admit", ttl)
-        return Ticket(handoff, self._connection.submit("watch", handoff, transfer=False))
+        handoff = secrets.token_hex(16)  # Whoever knows the id can claim or abort the handoff.
+        self._ask("admit", handoff, ttl)
+        return Ticket(handoff, self._connection.submit("watch", handoff, is_transfer=False))
 
     def publish(self, ticket: Ticket, keys: Keys, blocks: bytes, count: int, payload: Any) -> Future[Handoff]:
         """`count` is one more than the keys if the last block is partial. That one gets a key that nobody can guess."""
@@ -75,7 +75,7 @@ class Desk:
             raise
         packed = keys.packed + secrets.token_bytes(KEY_SIZE * (count - len(keys)))
         storing = self._connection.submit(
-            "publish", ticket.id, packed, blocks, time.monotonic(), keys.parent, len(keys)
+            "publish", ticket.id, packed, keys.parent, blocks, len(keys), self._connection.now()
         )
         storing.add_done_callback(lambda _: self.abort(ticket.id) if storing.exception() else None)
         return _then(storing, lambda: Handoff(ticket.id, count, buffer, encoded))
@@ -83,19 +83,19 @@ class Desk:
     def claim(self, handoff: Handoff, blocks: bytes, start: int) -> Future[Any]:
         self._ask("claim", handoff.id)
         with ExitStack() as stack:
-            stack.callback(self.abort, handoff.id)  # which does nothing once it is delivered
+            stack.callback(self.abort, handoff.id)  # This does nothing once the handoff is delivered.
             payload = None
             if handoff.payload:
-                view = stack.enter_context(mapped(handoff.payload, _PRODUCER_PATIENCE, confirm=False))
+                view = stack.enter_context(mapped(handoff.payload, _PRODUCER_TIMEOUT, confirm=False))
                 payload = msgspec.msgpack.decode(bytes(view)) if handoff.encoded else copy_of(view, handoff.payload)
-            loading = self._connection.submit("deliver", handoff.id, start, blocks, time.monotonic())
+            loading = self._connection.submit("deliver", handoff.id, start, blocks, self._connection.now())
             acknowledge = stack.pop_all().close
         loading.add_done_callback(lambda _: acknowledge())
         return _then(loading, lambda: payload)
 
     def abort(self, handoff: str) -> None:
-        with suppress(Unavailable):  # it has ended anyway
-            self._connection.transfers.send(0, "abort", handoff)
+        with suppress(Unavailable):  # The handoff has ended with the connection.
+            self._connection.transfers.notify("abort", handoff)
 
     def close(self) -> None:
         with self._lock:
@@ -121,7 +121,8 @@ class Desk:
 
 
 def _then(transfer: TransferFuture, value: Callable[[], T]) -> Future[T]:
-    future = TransferFuture(transfer.cancel)
+    future = TransferFuture()
+    future.ask_to_stop = transfer.cancel
     transfer.add_done_callback(
         lambda _: future.set_exception(error) if (error := transfer.exception()) else future.set_result(value())
     )

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from kvferry.errors import Refused, TimedOut
 from kvferry.logs import Tagged
@@ -14,21 +14,26 @@ from kvferry.protocol.replica import Replica
 T = TypeVar("T")
 
 
-def link_on_host(replica: Replica, role: str, timeout: float) -> Link:
-    """Connect through the Unix socket, as workers and clients must: they share the host's memory and its clock."""
-    link = Link(replica.address, replica.key, role, timeout)
-    try:
+class HostLink(NamedTuple):
+    link: Link
+    clock_offset: float  # Add it to this process's monotonic clock to get the coordinator's.
+
+
+def connect_on_host(replica: Replica, typeid: str, timeout: float) -> HostLink:
+    """Connect through the Unix socket, as workers and clients must, because they share the host's memory."""
+    link = Link(replica.address, replica.key, typeid, timeout)
+    with link.closing_on_error():
         before = time.monotonic()
-        path, clock = link.call("whereabouts", returns=tuple[str | None, float])
-        if not before <= clock <= time.monotonic():
-            raise Refused(f"the coordinator at {link.address} is on another host, or in another time namespace")
-    except BaseException:
-        link.close(confirm=False)
-        raise
+        path, clock = link.call("locate", returns=tuple[str | None, float])
+        # The clocks differ only across time namespaces. Take the least offset that explains the reply.
+        offset = min(max(0.0, clock - time.monotonic()), clock - before)
     if path is None:
-        return link
+        return HostLink(link, offset)
     link.close()
-    return Link(path, replica.key, role, 0)
+    try:
+        return HostLink(Link(path, replica.key, typeid, 0), offset)
+    except TimedOut:
+        raise Refused(f"the coordinator at {link.address} is on another host: {path} is not served here") from None
 
 
 def keep_trying(connect: Callable[[], T], closing: threading.Event, log: Tagged) -> T | None:
@@ -45,10 +50,7 @@ def keep_trying(connect: Callable[[], T], closing: threading.Event, log: Tagged)
 
 def charge_memory(address: str | os.PathLike[str], key: str | None, owner: str, size: int) -> Link:
     """Reserve main memory in a coordinator's ledger, for as long as the link is open."""
-    link = Link(address, key, "admin", 0)
-    try:
+    link = Link(address, key, "memory", 0)
+    with link.closing_on_error():
         link.call("charge", owner, int(size))
-    except BaseException:
-        link.close(confirm=False)
-        raise
     return link

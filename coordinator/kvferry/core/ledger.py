@@ -6,26 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import NewType
 
-import msgspec
+from kvferry.protocol.status import Account, Snapshot
 
 Token = NewType("Token", int)
-
-
-@dataclass(slots=True)
-class Account:
-    """One pool. Its four parts always add up to its ceiling."""
-
-    ceiling: int
-    free: int
-    reserved: int = 0
-    cached: int = 0
-    quarantined: int = 0
-
-
-class Snapshot(msgspec.Struct):
-    pools: dict[str, Account]
-    owners: dict[str, dict[str, int]]  # reserved, by owner and pool
-    quarantine: dict[str, dict[str, int]]  # quarantined, by owner and pool
 
 
 @dataclass(slots=True)
@@ -39,7 +22,7 @@ class Ledger:
     """Charges reservations against ceilings that are fixed at the start.
 
     Tokens are never reused, so a stale one changes nothing. Every operation but `snapshot` takes the same time
-    however many reservations there are. Not thread-safe: the caller holds the lock.
+    however many reservations there are. It is for one thread at a time.
     """
 
     def __init__(self, ceilings: Mapping[str, int]) -> None:

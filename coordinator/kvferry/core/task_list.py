@@ -1,4 +1,7 @@
-"""One group's task list. No socket, thread or clock is inside."""
+"""One group's task list.
+
+put ──▶ listed ── every rank has fetched it ──▶ fetched ── every rank has answered ──▶ settled
+"""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -6,11 +9,10 @@ from itertools import accumulate, repeat
 
 from msgspec import Raw
 
-from kvferry.manager.wire import MAX_FRAME
+from kvferry.errors import BadRequest
+from kvferry.protocol.messages import MAX_PAYLOAD
 
-MAX_PAYLOAD = MAX_FRAME // 2  # also the most that one fetch carries
-
-Settled = list[tuple[int, int]]  # tasks that every rank has answered for: each one's id and failed mask
+Settled = list[tuple[int, int]]  # The id and the failed mask of each task that every rank has answered for.
 
 
 class TaskList:
@@ -24,13 +26,13 @@ class TaskList:
 
     def __init__(self, size: int, first_id: int = 0) -> None:
         self.everyone = (1 << size) - 1
-        self.gone = 0
+        self.gone = 0  # The mask of the ranks that have left.
         self.next_id = self._first_id = first_id
         self.listed_size = 0
-        self.unanswered: dict[int, int] = {}  # a mask for each task that is not settled
+        self.unanswered: dict[int, int] = {}  # For each unsettled task, the ranks that owe an answer.
         self._failed: dict[int, int] = {}
-        self._listed: list[Raw] = []  # the payloads that end at `next_id`
-        self._cursors = dict.fromkeys(range(size), first_id)  # of the ranks that have not gone
+        self._listed: list[Raw] = []  # The payloads of the tasks just before `next_id`.
+        self._cursors = dict.fromkeys(range(size), first_id)  # The next task of each rank that has not left.
 
     def put(self, payloads: Sequence[Raw]) -> Settled:
         """Add tasks, with ids from `next_id` on."""
@@ -63,7 +65,7 @@ class TaskList:
         for ids in done, failed:
             if ids and (min(ids) not in fetched or max(ids) not in fetched):
                 stranger = next(task for task in ids if task not in fetched)
-                raise ValueError(f"rank {rank} has not fetched a task {stranger} from this group")
+                raise BadRequest(f"rank {rank} has not fetched a task {stranger} from this group")
         bit, unanswered, settled = 1 << rank, self.unanswered, []
         for task in failed:
             if unanswered.get(task, 0) & bit:

@@ -51,7 +51,8 @@ Address = SocketPath | HostPort
 
 
 def parse_address(address: str | os.PathLike[str] | None) -> Address:
-    """Read a socket path or `tcp://HOST:PORT`. Nothing means this user's default socket."""
+    """Read a socket path or `tcp://HOST:PORT`. Nothing means `KVFERRY_ADDRESS`, or else this user's socket."""
+    address = address or os.environ.get("KVFERRY_ADDRESS")
     if not address:
         return SocketPath(private_folder() / "coordinator.sock")
     text = os.fspath(address)
@@ -87,6 +88,6 @@ def sweep_buffer_sockets(folder: Path) -> None:
     for path in folder.glob("kvferry-????????.buf"):
         with socket.socket(socket.AF_UNIX) as probe, suppress(OSError):
             probe.setblocking(False)
-            is_old = path.is_socket() and path.stat().st_mtime < time.time() - 1  # a new one may be about to listen
+            is_old = path.is_socket() and path.stat().st_mtime < time.time() - 1  # A new one may be about to listen.
             if is_old and probe.connect_ex(str(path)) == errno.ECONNREFUSED:
                 path.unlink()

@@ -1,7 +1,7 @@
 """Child processes that cannot outlive their parent.
 
-Not `multiprocessing`'s: forking would copy the parent's memory and CUDA state, spawning would import its main module
-again, and a daemon process may do neither.
+`multiprocessing`'s own will not do. Forking would copy the parent's memory and CUDA state, spawning would import its
+main module again, and a daemon process may do neither.
 """
 
 import json
@@ -18,7 +18,7 @@ from typing import Any
 import msgspec
 
 from kvferry.errors import TimedOut, Unavailable
-from kvferry.manager.calls import CARRIED_ERRORS, Failure, pack_error, unpack_error
+from kvferry.manager.replies import CARRIED_ERRORS, decode_reply, make_reply
 from kvferry.manager.wire import Wire
 
 _BOOT = (
@@ -37,15 +37,15 @@ class Child:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, entry, str(theirs.fileno()), json.dumps(list(map(str, sys.path)))],
                 stdin=subprocess.DEVNULL,
-                stdout=2,  # standard output may be carrying JSON
+                stdout=2,  # Standard output may be carrying JSON.
                 pass_fds=[theirs.fileno()],
                 env=os.environ | (env or {}),
-                start_new_session=True,  # Ctrl-C goes to the parent alone, which stops its children in order
+                start_new_session=True,  # Ctrl-C goes to the parent alone, which stops its children in order.
             )
         self._wire = Wire(ours)
 
     def send(self, message: object) -> None:
-        with suppress(OSError):  # `receive` says what became of it
+        with suppress(OSError):  # `receive` says what became of the child.
             self._wire.send(message)
 
     def receive(self, returns: Any, timeout: float) -> Any:
@@ -56,10 +56,7 @@ class Child:
             raise Unavailable(f"{self.label} {self._fate()}") from None
         if frame is None:
             raise TimedOut(f"{self.label} did not answer in {timeout:g} s")
-        failure, value = msgspec.msgpack.decode(frame, type=tuple[Failure | None, msgspec.Raw])
-        if failure:
-            raise unpack_error(failure)
-        return msgspec.msgpack.decode(value, type=returns)
+        return decode_reply(frame).result(returns)
 
     def dismiss(self) -> None:
         """Ask it to end, without waiting."""
@@ -97,7 +94,7 @@ class Parent:
 
     def answer(self, value: object = None, error: Exception | None = None) -> None:
         with suppress(OSError):
-            self.wire.send((error and pack_error(error), value))
+            self.wire.send(make_reply(0, error, value))
 
 
 def boot(entry: str, fd: str) -> None:

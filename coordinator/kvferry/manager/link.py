@@ -3,150 +3,189 @@
 import os
 import threading
 import time
-from contextlib import suppress
-from functools import cache
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from multiprocessing import AuthenticationError
 from multiprocessing.managers import RemoteError
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 from kvferry.errors import Refused, TimedOut, Unavailable
 from kvferry.manager.address import Address, SocketPath, explicit_key, parse_address
-from kvferry.manager.calls import Failure, unpack_error
-from kvferry.manager.manager import Manager
+from kvferry.manager.deadline import Deadline
+from kvferry.manager.manager import CoordinatorManager
+from kvferry.manager.replies import Reply, decode_reply, pack_error
 from kvferry.manager.wire import Wire
 
-PATIENCE = 10.0  # a coordinator that says nothing for this long is taken to be stalled
+REPLY_TIMEOUT = 10.0  # A coordinator that says nothing for this long is taken to be stalled.
 RETRY_INTERVAL = 0.05
-_LATENESS = 2.0  # how long after a wait's own deadline its reply may come
+_LATENESS = 2.0
+
+_links: "weakref.WeakSet[Link]" = weakref.WeakSet()
 
 
-class Reply(NamedTuple):
-    id: int
-    failure: Failure | None
-    value: msgspec.Raw
-
-    def result(self, returns: Any = Any) -> Any:
-        if self.failure:
-            raise unpack_error(self.failure)
-        return _decoder(returns).decode(self.value)
+def _reset_inherited() -> None:
+    for link in list(_links):
+        link.reset_after_fork()
 
 
-_decoder = cache(msgspec.msgpack.Decoder)
-_decode_reply = msgspec.msgpack.Decoder(Reply).decode
+os.register_at_fork(after_in_child=_reset_inherited)
 
 
 class Link:
-    """A session with the coordinator. Any thread may call, and calls may overlap.
+    """A connection to one object that the manager hosts. Any thread may use it, and calls may overlap.
 
-    Whichever caller is waiting reads the socket, and hands the others their replies, so there is no extra thread.
-    A link never closes itself: its owner may have copies to stop first.
+    There is no thread of its own. With `call`, whichever caller is waiting reads the socket for all of them. With
+    `submit`, the owner must keep calling `dispatch`. A link never closes itself, as its owner may have copies to stop.
     """
 
-    def __init__(self, address: str | os.PathLike[str] | None, key: str | None, role: str, timeout: float) -> None:
+    def __init__(self, address: str | os.PathLike[str] | None, key: str | None, typeid: str, timeout: float) -> None:
         """Connect, trying again until `timeout` while no coordinator is up."""
         self.address = parse_address(address)
-        self.wire = _open(self.address, explicit_key(self.address, key), role, timeout)
-        self.ids = count(1)
-        self.interrupted = False  # some call gave up, so its effect on the coordinator is unknown
+        self.wire = _open(self.address, explicit_key(self.address, key), typeid, Deadline(timeout))
+        self.interrupted = False  # Some call gave up, so its effect on the coordinator is unknown.
         self.lost = False
-        self._replies: dict[int, Reply | None] = {}
+        self._ids = count(1)
+        self._pending: dict[int, Callable[[Reply], object]] = {}  # By request id: what gets the reply.
+        self.reset_after_fork()
+        _links.add(self)
+
+    def reset_after_fork(self) -> None:
+        """In a forked child, the threads that may have been reading or holding the lock do not exist."""
         self._lock = threading.Lock()
         self._arrived = threading.Condition(self._lock)
         self._reading = False
         self._followers = 0
 
     def call(
-        self, method: str, *arguments: object, returns: Any = Any, wait: float | None = None, patience: float = PATIENCE
+        self,
+        method: str,
+        *arguments: object,
+        returns: Any = Any,
+        wait: float | None = None,
+        timeout: float | None = None,
     ) -> Any:
-        """Call and wait for the reply. `wait` is the timeout among the arguments, if the method has one."""
-        timeout = patience if wait is None else max(wait, 0) + _LATENESS
-        call_id = next(self.ids)
-        self._replies[call_id] = None
-        try:
-            self.send(call_id, method, *arguments)
-            reply = self._await(call_id, timeout)
-        finally:
-            with self._lock:
-                del self._replies[call_id]
-        return reply.result(returns)
+        """Call, wait up to `timeout` for the reply, and decode it as the type `returns`.
 
-    def send(self, call_id: int, method: str, *arguments: object) -> None:
-        """Call without waiting. With an id of 0 there is no reply; any other is for `receive`."""
+        `wait` is for a method that waits in the coordinator. It goes there as the last argument, and `timeout` is then
+        how long after that wait's end the reply may come.
+        """
+        if timeout is None:
+            timeout = REPLY_TIMEOUT if wait is None else _LATENESS
+        if wait is not None:
+            arguments, timeout = (*arguments, float(wait)), timeout + (wait if wait > 0 else 0)
+        replies: list[Reply] = []
+        request_id = self.submit(replies.append, method, *arguments)
         try:
-            self.wire.send((call_id, method, arguments))
-        except OSError as error:
-            raise self._lost(error) from None
+            self._await(replies, timeout)
+        except BaseException:
+            self.interrupted = True
+            self._pending.pop(request_id, None)
+            raise
+        return replies[0].result(returns)
 
-    def receive(self, timeout: float) -> Reply | None:
-        """The next reply, for an owner that does its own waiting in place of `call`."""
+    def submit(self, on_reply: Callable[[Reply], object], method: str, *arguments: object) -> int:
+        """Call without waiting, and return the request's id. If this raises, `on_reply` is not kept."""
+        request_id = next(self._ids)
+        self._pending[request_id] = on_reply
+        try:
+            self._send(request_id, method, arguments)
+        except BaseException:
+            if self._pending.pop(request_id, None):  # Or else `fail_pending` has just told `on_reply`.
+                raise
+        return request_id
+
+    def notify(self, method: str, *arguments: object) -> None:
+        """Call, and ask for no reply."""
+        self._send(0, method, arguments)
+
+    def dispatch(self, timeout: float) -> bool:
+        """Read one reply, and pass it to whatever waits for it. Returns False if none came in time."""
         try:
             frame = self.wire.receive(timeout)
         except OSError as error:
             raise self._lost(error) from None
-        return None if frame is None else _decode_reply(frame)
+        if frame is None:
+            return False
+        reply = decode_reply(frame)
+        if on_reply := self._pending.pop(reply.id, None):
+            on_reply(reply)
+        return True
+
+    def fail_pending(self, error: Unavailable) -> None:
+        """Answer every submitted call with `error`."""
+        for request_id in list(self._pending):
+            if on_reply := self._pending.pop(request_id, None):
+                on_reply(Reply(request_id, pack_error(error), msgspec.Raw()))
 
     def close(self, *, confirm: bool = True) -> None:
         """Say goodbye and hang up. With `confirm`, the coordinator has let go of everything when this returns."""
         with suppress(Unavailable):
             if confirm and not self.interrupted:
-                self.call("leave", wait=0)
+                self.call("leave", timeout=_LATENESS)
             else:
-                self.send(0, "leave")
+                self.notify("leave")
         self.wire.close()
 
-    def _await(self, call_id: int, timeout: float) -> Reply:
-        deadline, left = time.monotonic() + timeout, timeout
+    @contextmanager
+    def closing_on_error(self) -> Iterator[None]:
+        """For the first calls on a new link, whose owner does not exist yet if they fail."""
         try:
-            with self._lock:
-                while (reply := self._replies[call_id]) is None:
-                    if left <= 0:
-                        raise TimedOut(f"the coordinator at {self.address} did not answer in {timeout:g} s")
-                    if self._reading:
-                        self._follow(left)
-                    else:
-                        self._read(left)
-                    left = deadline - time.monotonic()
-                return reply
+            yield
         except BaseException:
-            self.interrupted = True
+            self.close(confirm=False)
             raise
+
+    def _send(self, request_id: int, method: str, arguments: tuple[object, ...]) -> None:
+        try:
+            self.wire.send((request_id, method, arguments))
+        except OSError as error:
+            raise self._lost(error) from None
+
+    def _await(self, replies: list[Reply], timeout: float) -> None:
+        deadline = Deadline(timeout)
+        with self._lock:
+            while not replies:
+                if not (remaining := deadline.remaining):
+                    raise TimedOut(f"the coordinator at {self.address} did not answer in {timeout:g} s")
+                if self._reading:
+                    self._follow(remaining)
+                else:
+                    self._read_for_all(remaining)
 
     def _follow(self, timeout: float) -> None:
         self._followers += 1
         try:
-            self._arrived.wait(min(timeout, threading.TIMEOUT_MAX))
+            self._arrived.wait(timeout)
         finally:
             self._followers -= 1
 
-    def _read(self, timeout: float) -> None:
+    def _read_for_all(self, timeout: float) -> None:
         self._reading = True
         self._lock.release()
         try:
-            reply = self.receive(timeout)
+            self.dispatch(timeout)
         finally:
             self._lock.acquire()
             self._reading = False
             if self._followers:
                 self._arrived.notify_all()
-        if reply and reply.id in self._replies:
-            self._replies[reply.id] = reply
 
     def _lost(self, error: OSError) -> Unavailable:
         self.lost = True
         return Unavailable(f"lost the coordinator at {self.address}: {error.strerror or error}")
 
 
-def _open(address: Address, key: bytes | None, role: str, timeout: float) -> Wire:
-    deadline = time.monotonic() + timeout
+def _open(address: Address, key: bytes | None, typeid: str, deadline: Deadline) -> Wire:
     while True:
         used = key
         try:
             if used is None and isinstance(address, SocketPath):
                 used = address.key_file.read_bytes()
-            return Manager(address, used or b"").open(role)
+            return CoordinatorManager(address, used or b"").open(typeid)
         except PermissionError as error:
             raise Refused(f"the coordinator at {address} belongs to another user: {error}") from None
         except AuthenticationError:
@@ -155,7 +194,7 @@ def _open(address: Address, key: bytes | None, role: str, timeout: float) -> Wir
         except (AssertionError, RemoteError, msgspec.DecodeError):
             raise Refused(f"{address} is not a kvferry coordinator") from None
         except OSError as error:
-            if time.monotonic() >= deadline:
+            if not deadline.remaining:
                 raise TimedOut(
                     f"no coordinator answers at {address} ({error.strerror or error}); start one with `kvferry serve`"
                 ) from None

@@ -1,32 +1,33 @@
 """Length-prefixed msgpack frames on a stream socket. No pickle ever crosses it."""
 
+import math
 import os
 import select
 import socket
 import struct
 import threading
-import time
 import weakref
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 
+from kvferry.manager.deadline import Deadline
+from kvferry.protocol.messages import MAX_FRAME
 from kvferry.units import Size
 
-MAX_FRAME = 64 << 20
 _MAX_BACKLOG = 4 * MAX_FRAME
 _LENGTH = struct.Struct("!I")
 _LONGEST_POLL = 3600.0
 _encode = msgspec.msgpack.Encoder().encode
-_open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_wires: "weakref.WeakSet[Wire]" = weakref.WeakSet()
 
 
 def _close_inherited() -> None:
     """A forked child must not keep its parent's connections open, or the parent's death would go unnoticed."""
-    for inherited in list(_open_sockets):
-        inherited.close()
+    for wire in list(_wires):
+        wire.disown()
 
 
 os.register_at_fork(after_in_child=_close_inherited)
@@ -42,9 +43,7 @@ class Wire:
         connected.setblocking(True)
         if connected.family != socket.AF_UNIX:
             connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        _open_sockets.add(connected)
         self.socket = connected
-        self.greeting_deadline = 0.0
         self._readable = select.poll()
         self._readable.register(connected, select.POLLIN)
         self._received = bytearray()
@@ -53,6 +52,7 @@ class Wire:
         self._backlog: deque[memoryview] = deque()
         self._backlog_size = 0
         self._writer: threading.Thread | None = None
+        _wires.add(self)
 
     def send(self, message: object) -> None:
         self.send_bytes(_encode(message))
@@ -73,14 +73,14 @@ class Wire:
 
     def receive(self, timeout: float | None, limit: int = MAX_FRAME) -> bytes | None:
         """The next frame, or None if the time runs out."""
-        deadline = None if timeout is None else time.monotonic() + timeout
+        deadline = Deadline(math.inf if timeout is None else timeout)
         with self._receiving:
             while (frame := self.next_frame(limit)) is None and self._wait(deadline):
                 self.pull()
             return frame
 
     def pull(self) -> None:
-        """Read once. For a receiver that knows that something has arrived."""
+        """Read from the socket once. It is for a receiver that knows that something has arrived."""
         data = self.socket.recv(1 << 16)
         if not data:
             raise ConnectionResetError("the connection closed")
@@ -100,23 +100,12 @@ class Wire:
         del received[:end]
         return frame
 
-    # `multiprocessing` greets through these two. They give up at `greeting_deadline`.
-
-    def recv_bytes(self, maxlength: int = 4096) -> bytes:
-        frame = self.receive(self.greeting_deadline - time.monotonic(), maxlength)
-        if frame is None:
-            raise TimeoutError("the greeting timed out")
-        return frame
-
-    def recv(self) -> Any:
-        return msgspec.msgpack.decode(self.recv_bytes())
-
     def send_descriptor(self, fd: int) -> None:
         socket.send_fds(self.socket, [b"\0"], [fd])
 
     def receive_descriptor(self, timeout: float) -> int:
-        """Only for when nothing else can arrive first."""
-        fds = socket.recv_fds(self.socket, 1, 1)[1] if self._wait(time.monotonic() + timeout) else []
+        """Receive a file descriptor. No frame may arrive before it."""
+        fds = socket.recv_fds(self.socket, 1, 1)[1] if self._wait(Deadline(timeout)) else []
         if not fds:
             raise ConnectionError("no descriptor arrived")
         os.set_inheritable(fds[0], False)
@@ -124,17 +113,15 @@ class Wire:
 
     @property
     def hung_up(self) -> bool:
-        """The other side has closed, though what it sent before may still be unread."""
-        return self._polls(select.POLLRDHUP)
+        """Whether the other side has closed, though what it sent before may still be unread."""
+        poll = select.poll()
+        poll.register(self.socket, select.POLLRDHUP)
+        return bool(poll.poll(0))
 
     @property
-    def in_frame(self) -> bool:
+    def has_unread_bytes(self) -> bool:
+        """Whether bytes have been pulled that have not been taken as frames."""
         return bool(self._received)
-
-    @property
-    def caught_up(self) -> bool:
-        """All that has arrived has been taken as frames."""
-        return not self._polls(select.POLLIN) and not self.in_frame
 
     def hang_up(self) -> None:
         """End the connection and wake its receiver, without waiting for anything."""
@@ -145,21 +132,20 @@ class Wire:
         self.hang_up()
         if self._writer:
             self._writer.join()
-        with self._receiving, self._sending:  # so that no thread uses the descriptor's number after it is reused
+        with self._receiving, self._sending:  # No thread may use the descriptor's number after it is reused.
             self.socket.close()
 
-    def _polls(self, event: int) -> bool:
-        if self.socket.fileno() < 0:
-            return True
-        poll = select.poll()
-        poll.register(self.socket, event)
-        return bool(poll.poll(0))
+    def disown(self) -> None:
+        """Let go in a forked child, where the threads that may have held the locks do not exist."""
+        self._receiving, self._sending, self._writer = threading.Lock(), threading.Lock(), None
+        self._backlog.clear()
+        self.socket.close()
 
-    def _wait(self, deadline: float | None) -> bool:
+    def _wait(self, deadline: Deadline) -> bool:
         if self.socket.fileno() < 0:
             raise ConnectionResetError("the connection closed")
         while True:
-            left = _LONGEST_POLL if deadline is None else min(max(deadline - time.monotonic(), 0), _LONGEST_POLL)
+            left = min(deadline.remaining, _LONGEST_POLL)
             if self._readable.poll(left * 1000):
                 return True
             if left < _LONGEST_POLL:
@@ -171,15 +157,43 @@ class Wire:
         self._backlog.append(rest)
         self._backlog_size += len(rest)
         if len(self._backlog) == 1:
-            writer = threading.Thread(target=self._write_backlog, name="kvferry-writer", daemon=True)
+            self._start_writing_backlog()
+
+    def _start_writing_backlog(self) -> None:
+        writer = threading.Thread(target=self._write_backlog, name="kvferry-writer", daemon=True)
+        try:
             writer.start()
-            self._writer = writer
+        except RuntimeError as error:  # Half a frame has been sent, and the rest never will be.
+            self.hang_up()
+            raise ConnectionError(str(error)) from None
+        self._writer = writer
 
     def _write_backlog(self) -> None:
-        with suppress(OSError):  # the receiver sees the same failure, and reports it
+        with suppress(OSError):  # The receiver sees the same failure, and reports it.
             while True:
                 self.socket.sendall(self._backlog[0], socket.MSG_NOSIGNAL)
                 with self._sending:
                     self._backlog_size -= len(self._backlog.popleft())
                     if not self._backlog:
                         return
+
+
+class PolledWire(Wire):
+    """A wire of the event loop. It starts no thread: `on_backlog` asks the loop to call `flush` when it can."""
+
+    def __init__(self, connected: socket.socket, on_backlog: Callable[[], object]) -> None:
+        super().__init__(connected)
+        self._on_backlog = on_backlog
+
+    def flush(self) -> bool:
+        """Send as much of the backlog as the socket takes now. Returns whether that was all of it."""
+        with suppress(BlockingIOError):
+            while self._backlog:
+                sent = self.socket.send(self._backlog[0], socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+                self._backlog_size -= sent
+                if rest := self._backlog.popleft()[sent:]:
+                    self._backlog.appendleft(rest)
+        return not self._backlog
+
+    def _start_writing_backlog(self) -> None:
+        self._on_backlog()

@@ -1,15 +1,19 @@
 """Sets of ranks, one bit each, and how messages name ranks and replicas."""
 
+from kvferry.errors import BadRequest
+
 MAX_RANKS = 64
+
+GroupName = tuple[str, int]  # The engine's name, and the data-parallel rank.
 
 
 def check_group(dp_rank: int, tp_size: int, tp_rank: int | None = None) -> None:
     if dp_rank < 0:
-        raise ValueError(f"dp_rank must not be negative, got {dp_rank}")
+        raise BadRequest(f"dp_rank must not be negative, got {dp_rank}")
     if not 1 <= tp_size <= MAX_RANKS:
-        raise ValueError(f"tp_size must be from 1 to {MAX_RANKS}, got {tp_size}")
+        raise BadRequest(f"tp_size must be from 1 to {MAX_RANKS}, got {tp_size}")
     if tp_rank is not None and not 0 <= tp_rank < tp_size:
-        raise ValueError(f"tp_rank must be from 0 to {tp_size - 1}, got {tp_rank}")
+        raise BadRequest(f"tp_rank must be from 0 to {tp_size - 1}, got {tp_rank}")
 
 
 def ranks_in(mask: int) -> list[int]:

@@ -8,14 +8,14 @@ import msgspec
 from kvferry.protocol.ranks import check_group
 
 _NAMESPACE_VERSION = 1
-_ALIGNMENT = 64  # shards start on cache lines, so that ranks never write to the same one
+_ALIGNMENT = 64  # Shards start on cache lines, so that two ranks never write to the same one.
 
 
 class Geometry(msgspec.Struct, frozen=True):
     """One rank's KV memory. Two ranks can exchange a block's bytes exactly when their `layout`s are equal."""
 
     layout: str
-    shard_size: int  # bytes in one block
+    shard_size: int  # The bytes that this rank holds of one block.
     blocks: int
 
     def __str__(self) -> str:
@@ -46,11 +46,14 @@ class Replica:
         check_group(self.dp_rank, self.tp_size)
         if not self.model:
             raise ValueError("model must name the model and its weights")
+        if isinstance(self.aliases, str):
+            raise ValueError("aliases takes a list of names")
+        object.__setattr__(self, "aliases", tuple(self.aliases))
         if self.block_tokens < 1:
             raise ValueError(f"block_tokens must be at least 1, got {self.block_tokens}")
 
     @property
-    def terms(self) -> "KVSpec":
+    def spec(self) -> "KVSpec":
         return KVSpec(self.model, self.tp_size, self.block_tokens, self.replicated)
 
 

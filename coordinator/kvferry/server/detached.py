@@ -13,8 +13,8 @@ from kvferry.server.main import serve
 
 def serve_detached(parent: Parent) -> None:
     config = Config.from_builtins(parent.receive(Any))
-    kept = parent.wire.socket.dup()  # a fork closes every wire
-    if os.fork():  # engines kill their whole process tree when they stop
+    kept = parent.wire.socket.dup()  # A fork closes every wire.
+    if os.fork():  # Engines kill their whole process tree when they stop.
         os._exit(0)
     parent.wire = Wire(kept)
 

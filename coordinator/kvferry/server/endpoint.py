@@ -18,25 +18,24 @@ from prometheus_client.registry import Collector
 from kvferry.config import MetricsConfig
 from kvferry.errors import ConfigError
 from kvferry.manager.address import HostPort
-from kvferry.protocol.messages import Status
-from kvferry.server.hub import Hub
+from kvferry.protocol.status import Status
 from kvferry.server.meter import Reading
 from kvferry.server.metrics import families
-from kvferry.server.status import status_of
 
 log = logging.getLogger(__name__)
 
-_PATIENCE = 2.0  # for the coordinator's thread
+_LOOP_TIMEOUT = 2.0  # Seconds that a request waits for the event loop.
 
+Read = Callable[[], tuple[Status, Reading]]
 Post = Callable[[Callable[[], object]], None]
 
 
 @contextmanager
-def serving_metrics(hub: Hub, config: MetricsConfig, post: Post) -> Iterator[str]:
+def serving_metrics(config: MetricsConfig, read: Read, post: Post) -> Iterator[str]:
     """Gives the URL of the metrics."""
     try:
-        server = _Server(hub, config, post)
-    except (OSError, TypeError) as error:  # the latter is for a name that IDNA cannot encode
+        server = _Server(config, read, post)
+    except (OSError, TypeError) as error:  # The latter is for a name that IDNA cannot encode.
         raise ConfigError(
             f"cannot serve metrics on port {config.port} of {config.host!r}: {error}; "
             "choose another metrics.port or metrics.host"
@@ -54,22 +53,22 @@ def serving_metrics(hub: Hub, config: MetricsConfig, post: Post) -> Iterator[str
 class _Server(ThreadingTCPServer, Collector):
     allow_reuse_address = daemon_threads = True
 
-    def __init__(self, hub: Hub, config: MetricsConfig, post: Post) -> None:
+    def __init__(self, config: MetricsConfig, read: Read, post: Post) -> None:
         self.address_family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
         super().__init__((config.host, config.port or 0), _Handler)
-        self._hub, self._post = hub, post
+        self._read, self._post = read, post
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
-    def look(self) -> tuple[Status, Reading]:
+    def read_status(self) -> tuple[Status, Reading]:
         """Raises `Empty` if the coordinator's thread does not answer."""
         answer: SimpleQueue[tuple[Status, Reading]] = SimpleQueue()
-        self._post(lambda: answer.put((status_of(self._hub), self._hub.meter.read())))
-        return answer.get(timeout=_PATIENCE)
+        self._post(lambda: answer.put(self._read()))
+        return answer.get(timeout=_LOOP_TIMEOUT)
 
     def collect(self) -> Iterator[Metric]:
-        return families(*self.look())
+        return families(*self.read_status())
 
     def handle_error(self, request: object, client_address: object) -> None:
         log.debug("a request for metrics failed", exc_info=True)
@@ -86,16 +85,16 @@ class _Handler(BaseHTTPRequestHandler):
                 encode, content_type = choose_encoder(self.headers.get("Accept", ""))
                 self._send(HTTPStatus.OK, content_type, encode(self.server.registry))
             elif path == "/health":
-                problems = self.server.look()[0].problems
+                problems = self.server.read_status()[0].problems
                 self._send_health(HTTPStatus.OK, "degraded" if problems else "ok", problems)
             else:
                 self._send(HTTPStatus.NOT_FOUND, "text/plain", b"Try /metrics or /health\n")
         except Empty:
-            problem = f"the coordinator did not answer in {_PATIENCE:g} s"
+            problem = f"the coordinator did not answer in {_LOOP_TIMEOUT:g} s"
             self._send_health(HTTPStatus.SERVICE_UNAVAILABLE, "stalled", [problem])
 
     def log_message(self, *_: object) -> None:
-        """A scrape is no news."""
+        """Scrapes are not logged."""
 
     def _send_health(self, code: HTTPStatus, health: str, problems: list[str]) -> None:
         self._send(code, "application/json", msgspec.json.encode({"status": health, "problems": problems}) + b"\n")

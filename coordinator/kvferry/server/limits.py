@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import psutil
 
+SPARE_MEMORY = 128 << 20  # What the coordinator leaves for itself, beside its pool.
+
 # By the controller field of /proc/self/cgroup: the folder, its limit, its use, and what of that can be reclaimed.
 _CGROUP_FILES = {
     "": ("", "memory.max", "memory.current", ("active_file", "inactive_file")),

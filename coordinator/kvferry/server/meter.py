@@ -1,5 +1,6 @@
 """Latencies, and what the counters have done lately."""
 
+import math
 import time
 from bisect import bisect_left
 from collections import deque
@@ -8,16 +9,16 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from kvferry.core.index.misses import REASONS
-from kvferry.protocol.messages import Period
+from kvferry.protocol.status import Period
 
 # The buckets' upper bounds in seconds, from 1 µs to 80 s. Each is at most a third above the one before.
 BOUNDS = [float(f"{step}e{power}") for power in range(-6, 2) for step in (1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8)]
-_RECENT = 10  # seconds
+_RECENT = 10  # Seconds.
 _DEVICE_FLOWS = {"loaded": "load", "stored": "store"}
 
 
 class Histogram:
-    """For the coordinator's thread alone, so it takes no lock, as prometheus_client's must."""
+    """Only the event loop uses it, so it is faster than prometheus_client's, which must take a lock."""
 
     __slots__ = ("counts", "total")
 
@@ -44,19 +45,22 @@ def percentiles_ms(counts: Sequence[int]) -> dict[str, float]:
 class Reading(NamedTuple):
     moment: float
     counters: dict[str, int]
-    counts: dict[str, list[int]]  # of each call's histogram
-    seconds: dict[str, float]  # spent in each call
+    counts: dict[str, list[int]]  # The buckets of each call's histogram.
+    seconds: dict[str, float]  # The time that was spent in each call.
 
 
 class Meter:
     """Keeps the first reading, and one for each of the last few seconds."""
 
-    def __init__(self, counters: Callable[[], dict[str, int]], lookups: Histogram) -> None:
-        self.transfers = Histogram(), Histogram()  # by `to_host`
+    def __init__(self, counters: Callable[[], dict[str, int]]) -> None:
         self._counters = counters
-        self._histograms = dict(zip(("lookup", "load", "store"), (lookups, *self.transfers), strict=True))
+        self._histograms = {call: Histogram() for call in ("lookup", "load", "store")}
         self.first = self.read()._replace(counters={})
         self.latest = deque([self.first], _RECENT)
+
+    def record_latency(self, call: str, began: float) -> None:
+        """A call that began at that time on the monotonic clock has just been answered."""
+        self._histograms[call].record(max(time.monotonic() - began, 0.0) if began < math.inf else 0.0)
 
     def tick(self) -> None:
         if time.monotonic() >= self.latest[-1].moment + 1:

@@ -6,9 +6,9 @@ from itertools import accumulate
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
+from kvferry.core.handoffs import DELIVERED
 from kvferry.core.index.misses import REASONS
-from kvferry.protocol.messages import Status
-from kvferry.server.handoffs import DELIVERED
+from kvferry.protocol.status import Status
 from kvferry.server.meter import BOUNDS, Reading
 
 _PLAIN_COUNTERS = {

@@ -17,12 +17,12 @@ import msgspec
 
 from kvferry.core.task_list import Settled, TaskList
 from kvferry.errors import ConfigError
-from kvferry.protocol.messages import ID_SIZE, Move, Order
-from kvferry.server.hosting import HostedGroup
+from kvferry.protocol.messages import ID_SIZE, CopyTask, RankTask
+from kvferry.protocol.ranks import GroupName, replica_label
 
 log = logging.getLogger(__name__)
 
-_decode_order = msgspec.msgpack.Decoder(Order).decode
+_decode_task = msgspec.msgpack.Decoder(RankTask).decode
 
 
 class Timeline:
@@ -39,9 +39,9 @@ class Timeline:
         self._pids = count(1)
         self.arrows = count(1)
 
-    def task_list(self, group: HostedGroup) -> TaskList:
-        """One that records, to take the place of a new group's own."""
-        return _Recorded(self, group)
+    def task_list(self, name: GroupName, size: int, first_id: int) -> TaskList:
+        """A task list for a new replica, which records what happens to its tasks."""
+        return _RecordedTaskList(self, replica_label(*name), size, first_id)
 
     def process(self, name: str) -> int:
         pid = next(self._pids)
@@ -72,23 +72,23 @@ class Timeline:
 class _Task(msgspec.Struct):
     name: str
     lane: int
-    arrows: list[int]  # one to each rank
-    held: int = 0  # the ranks that have fetched it and not answered
+    arrows: list[int]  # One to each rank.
+    held: int = 0  # The mask of the ranks that have fetched it and not answered.
 
 
-class _Recorded(TaskList):
-    def __init__(self, timeline: Timeline, group: HostedGroup) -> None:
-        super().__init__(group.size, group.tasks.next_id)
+class _RecordedTaskList(TaskList):
+    def __init__(self, timeline: Timeline, label: str, size: int, first_id: int) -> None:
+        super().__init__(size, first_id)
         self._timeline = timeline
-        self._pid = timeline.process(group.label)
-        self._rank_pids = [timeline.process(f"{group.label}, rank {rank}") for rank in range(group.size)]
+        self._pid = timeline.process(label)
+        self._rank_pids = [timeline.process(f"{label}, rank {rank}") for rank in range(size)]
         self._open: dict[int, _Task] = {}
         self._free_lanes: list[int] = []
 
     def put(self, payloads: Sequence[msgspec.Raw]) -> Settled:
-        for task, order in enumerate(map(_decode_order, payloads), self.next_id):
-            name, details = type(order).__name__.lower(), dict[str, object](task=str(task))
-            if isinstance(order, Move):
+        for task, order in enumerate(map(_decode_task, payloads), self.next_id):
+            name, details = type(order).__name__.removesuffix("Task").lower(), dict[str, object](task=str(task))
+            if isinstance(order, CopyTask):
                 name = "store" if order.to_host else "load"
                 details["blocks"] = len(order.blocks) // ID_SIZE
                 details["ms_since_call"] = round((time.monotonic() - order.submitted) * 1e3, 3)

@@ -35,7 +35,7 @@ class Part:
     @property
     def block_size(self) -> int:
         """Bytes in the pool for each block."""
-        return self.client.replica.terms.page_size(self.client.geometry)
+        return self.client.replica.spec.page_size(self.client.geometry)
 
     def needed(self, start: int, end: int) -> range:
         """The blocks that a request with `start` tokens on the device lacks, to go on from token `end`."""

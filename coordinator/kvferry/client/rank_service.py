@@ -1,0 +1,122 @@
+"""A rank's service to one coordinator, from joining it to losing it: fetch a task, copy, acknowledge."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+
+from kvferry.client.group import GroupProxy
+from kvferry.client.joining import connect_on_host
+from kvferry.device.copy_engine import CopyEngine
+from kvferry.device.host_pool import PoolMapping
+from kvferry.device.layout import Layout
+from kvferry.errors import Unavailable
+from kvferry.logs import Tagged
+from kvferry.manager.link import REPLY_TIMEOUT
+from kvferry.protocol.messages import ID_SIZE, CancelTask, CopyTask, FenceTask, RankTask
+from kvferry.protocol.replica import Replica
+
+_IDLE_FETCH = 30.0
+
+_mappings: list[tuple[tuple[int, int], PoolMapping]] = []  # A mapping is here once for each worker that uses it.
+_mappings_lock = threading.Lock()
+
+
+@contextmanager
+def _shared_mapping(fd: int) -> Iterator[PoolMapping]:
+    """The workers of one process share a mapping of each pool, because its page tables are large and slow to fill."""
+    name = os.getpid(), os.fstat(fd).st_ino  # A forked child inherits this list, but no mapping.
+    with _mappings_lock:
+        pool = dict(_mappings).get(name) or PoolMapping(fd)
+        _mappings.append((name, pool))
+    try:
+        yield pool
+    finally:
+        with _mappings_lock:
+            _mappings.remove((name, pool))
+            if (name, pool) not in _mappings:
+                pool.close()
+
+
+class RankService:
+    def __init__(self, replica: Replica, rank: int, layout: Layout, worker_id: str, timeout: float) -> None:
+        self._replica, self._rank = replica, rank
+        self._changed = threading.Condition()  # It guards the five values below.
+        self._ended = False
+        self._oldest_epoch = 0  # The copies of earlier epochs are refused.
+        self._fences_asked = self._fences_seen = 0
+        self._overdue_fence = 0  # Every copy is refused until this fence has been seen.
+        self._closing = threading.Lock()
+        # These close in reverse. The coordinator takes the end of the link as proof that the copies have stopped.
+        with ExitStack() as stack:
+            self._link = stack.enter_context(closing(connect_on_host(replica, "worker", timeout).link))
+            self._group = GroupProxy(self._link, RankTask)
+            self._group.reply_timeout = REPLY_TIMEOUT
+            pool, offset = self._map_pool(stack), replica.spec.shard_offset(layout.geometry, rank)
+            self.copy_engine = stack.enter_context(closing(CopyEngine(layout, pool, offset, self._acknowledge)))
+            self.copy_engine.log = Tagged("kvferry.worker", replica, rank)
+            name, staging = (replica.engine, replica.dp_rank), self.copy_engine.staging_size
+            self._group.call("join", name, replica.spec, replica.aliases, rank, layout.geometry, staging, worker_id)
+            self._stack = stack.pop_all()
+
+    def serve(self) -> None:
+        """Carry out tasks until the coordinator is lost, or `close` is called."""
+        done: list[int] = []
+        while not self._ended:
+            tasks, done = self._group.fetch(done, (), _IDLE_FETCH), []
+            with self._changed:
+                for task in () if self._ended else tasks:
+                    if isinstance(task.payload, CopyTask):
+                        self._copy(task.id, task.payload)
+                    else:
+                        self._control(task.payload)
+                        done.append(task.id)
+
+    def fence(self, timeout: float) -> None:
+        """Take up the transfers that have been submitted so far, as far as `timeout` allows, and refuse the others."""
+        with self._changed:
+            number = self._fences_asked = self._fences_asked + 1
+            with suppress(Unavailable):  # `serve` notices too.
+                self._link.notify("fence", number)
+            if not self._changed.wait_for(lambda: self._fences_seen >= number or self._ended, timeout):
+                self._overdue_fence = max(self._overdue_fence, number)
+
+    def close(self) -> None:
+        with self._changed:
+            self._ended = True
+            self._changed.notify_all()
+        with self._closing:
+            self._stack.close()
+
+    def _map_pool(self, stack: ExitStack) -> PoolMapping:
+        self._link.notify("send_pool")
+        try:
+            fd = self._link.wire.receive_descriptor(REPLY_TIMEOUT)
+        except OSError as error:
+            raise Unavailable(f"the coordinator at {self._link.address} did not pass its pool: {error}") from None
+        try:
+            return stack.enter_context(_shared_mapping(fd))
+        finally:
+            os.close(fd)
+
+    def _copy(self, task_id: int, copy: CopyTask) -> None:
+        if copy.epoch < self._oldest_epoch or self._fences_seen < self._overdue_fence:
+            self._acknowledge(task_id, False)
+            return
+        share = slice(None)
+        if copy.to_host and self._replica.replicated:  # Every rank has the same bytes, so each stores a part of them.
+            count, ranks = len(copy.blocks) // ID_SIZE, self._replica.tp_size
+            share = slice(count * self._rank // ranks * ID_SIZE, count * (self._rank + 1) // ranks * ID_SIZE)
+        self.copy_engine.submit(task_id, copy.blocks[share], copy.pages[share], copy.to_host)
+
+    def _control(self, task: CancelTask | FenceTask) -> None:
+        if isinstance(task, CancelTask):
+            self.copy_engine.cancel(task.task)
+        elif task.rank == self._rank:
+            self._oldest_epoch = max(self._oldest_epoch, task.epoch)
+            self._fences_seen = max(self._fences_seen, task.number)
+            self._changed.notify_all()
+
+    def _acknowledge(self, task_id: int, succeeded: bool) -> None:
+        with suppress(Unavailable):  # `serve` notices too.
+            self._group.ack(*(([task_id], ()) if succeeded else ((), [task_id])), confirm=False)

@@ -1,0 +1,63 @@
+"""`Core`: the tables of one coordinator, put together. `sessions.py` has the calls that connections make on them."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import count
+
+from kvferry.core.groups import PayloadGroup
+from kvferry.core.handoffs import HandoffTable
+from kvferry.core.host_pool import HostPool
+from kvferry.core.index.index import Index
+from kvferry.core.index.misses import Misses
+from kvferry.core.ledger import Ledger
+from kvferry.core.lost_ranks import LostRanks
+from kvferry.core.models import Models
+from kvferry.core.replicas import ReplicaGroup
+from kvferry.core.task_list import TaskList
+from kvferry.core.tier import Tier
+from kvferry.core.tier_manager import TierManager
+from kvferry.core.timers import TimerQueue
+from kvferry.core.transfers import TransferContext
+from kvferry.protocol.ranks import GroupName
+from kvferry.protocol.replica import KVSpec
+
+_TASK_IDS_PER_GROUP = 1 << 40
+
+
+class Core:
+    """The server and the simulator each build one, and are its only source of events."""
+
+    def __init__(
+        self,
+        timers: TimerQueue,
+        ledger: Ledger,
+        index: Index,
+        tiers: Sequence[Tier],
+        *,
+        counters: Counter[str],
+        misses: Misses,
+        stall_timeout: float,
+        handoff_capacity: int,
+        record_latency: Callable[[str, float], None],
+        replica_task_list: Callable[[GroupName, int, int], TaskList] = lambda _, size, first: TaskList(size, first),
+    ) -> None:
+        """`replica_task_list` gets a replica's name, its size and its first task id. The timeline gives its own."""
+        self.timers, self.ledger, self.counters = timers, ledger, counters
+        self.host = HostPool(timers, index)
+        self.tiers = TierManager(timers, self.host, tiers, counters, misses)
+        self.models = Models()
+        self.transfer_context = TransferContext(timers, self.host, self.tiers, self.models, counters, record_latency)
+        self.handoffs = HandoffTable(timers, self.host, counters, handoff_capacity)
+        self.lost_ranks = LostRanks(timers)
+        self.payload_groups: dict[GroupName, PayloadGroup] = {}
+        self.replicas: dict[GroupName, ReplicaGroup] = {}
+        self._stall_timeout = stall_timeout
+        self._replica_task_list = replica_task_list
+        self._first_task_ids = count(0, _TASK_IDS_PER_GROUP)  # So a group refuses an answer for another's task.
+
+    def new_payload_group(self, name: GroupName, size: int) -> PayloadGroup:
+        return PayloadGroup(self.timers, name, TaskList(size, next(self._first_task_ids)))
+
+    def new_replica(self, name: GroupName, spec: KVSpec) -> ReplicaGroup:
+        tasks = self._replica_task_list(name, spec.tp_size, next(self._first_task_ids))
+        return ReplicaGroup(self.timers, name, tasks, spec, self._stall_timeout)

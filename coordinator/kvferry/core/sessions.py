@@ -1,0 +1,288 @@
+"""The calls that clients, workers and operators make. Each connection has one session, which checks its arguments."""
+
+import logging
+from functools import partial
+
+from kvferry.core.core import Core
+from kvferry.core.groups import Member
+from kvferry.core.handoff_transfers import Delivery, Publication
+from kvferry.core.handoffs import Stage
+from kvferry.core.ledger import Token
+from kvferry.core.loads import Load
+from kvferry.core.operations import Clear, Operation, Pause, Phase, Resume
+from kvferry.core.replicas import ReplicaGroup
+from kvferry.core.requests import Request
+from kvferry.core.stores import Store
+from kvferry.core.transfers import Submission
+from kvferry.errors import AlreadyRead, BadRequest, Overloaded, TimedOut, Unavailable
+from kvferry.protocol.keys import KEY_SIZE, Keys
+from kvferry.protocol.messages import ID_SIZE, MAX_KEYS, FenceTask
+from kvferry.protocol.ranks import GroupName
+from kvferry.protocol.replica import Geometry, KVSpec
+from kvferry.units import Size
+
+log = logging.getLogger(__name__)
+
+# With this many of a replica's transfers unfinished, new ones are shed: stores first, so that loads still get through.
+MAX_TRANSFERS = {Store: 2048, Load: 8192}
+_LARGEST_SHARD = 1 << 40
+
+
+class _ReplicaSession(Member[ReplicaGroup]):
+    def __init__(self, core: Core) -> None:
+        super().__init__(core.replicas)
+        self._core = core
+
+    def _find_replica(self, name: GroupName, spec: KVSpec, rank: int | None) -> ReplicaGroup:
+        replica = self._find_group(name, spec.tp_size, rank, partial(self._core.new_replica, name, spec))
+        if replica.spec != spec:
+            raise BadRequest(f"{replica.label} serves {replica.spec}, not {spec}; another server needs its own engine")
+        return replica
+
+
+class WorkerSession(_ReplicaSession):
+    """One rank. It gets its copies through the group's `fetch`, and answers for them with `ack`."""
+
+    worker_id = ""
+    _staging: Token | None = None
+
+    def join(
+        self,
+        request: Request,
+        name: GroupName,
+        spec: KVSpec,
+        aliases: list[str],
+        rank: int,
+        geometry: Geometry,
+        staging_size: int,
+        worker_id: str,
+    ) -> None:
+        core = self._core
+        if not 1 <= geometry.shard_size <= _LARGEST_SHARD or geometry.blocks < 1:
+            raise BadRequest(f"a rank cannot serve {geometry}")
+        replica = self._find_replica(name, spec, rank)
+        if not 0 <= staging_size <= core.ledger.free("staging"):
+            raise BadRequest("the ledger has no room for this rank's staging buffers; start another coordinator for it")
+        replica.set_geometry(rank, geometry)
+        core.lost_ranks.confirm_stopped(worker_id)  # A worker joins again only after it has stopped its copies.
+        core.models.remember(spec.model, aliases)
+        self.worker_id = worker_id
+        self._enter(replica, rank)
+        if staging_size:
+            self._staging = core.ledger.reserve(self.label, {"staging": staging_size})
+        log.info("%s joined, for %r", self.label, spec.model)
+        # A transfer that is still on its way was meant for the rank's earlier tensors, or for its predecessor's.
+        replica.void_transfers(partial(self._arrive_at_barrier, request, replica))
+
+    def fence(self, request: Request, number: int) -> None:
+        """Put a `FenceTask` behind all the transfers that the replica's clients have submitted so far."""
+        replica = self.group
+        task = FenceTask(self._own_rank(), number, replica.epochs.current + 1)
+        replica.epochs.begin(lambda: replica.put_task(task) if self._group is replica else None)
+        request.reply()
+
+    def _arrive_at_barrier(self, request: Request, replica: ReplicaGroup) -> None:
+        if self._group is replica:
+            replica.join_barrier.arrive(self)
+        request.reply()
+
+    def _give_up_work(self, *, orderly: bool) -> None:
+        rank, replica = self._own_rank(), self.group
+        if self._staging:
+            self._core.ledger.release(self._staging)
+        unanswered = replica.lose_rank(rank, orderly=orderly)
+        fail_tasks = partial(replica.acknowledge, rank, (), unanswered)
+        if orderly or not any(task in replica.copies for task in unanswered):
+            fail_tasks()
+        else:
+            self._core.lost_ranks.add(self.worker_id, fail_tasks)
+
+
+class ClientSession(_ReplicaSession):
+    """One of a client's two connections: that for transfers, or that for calls which its own thread waits for."""
+
+    def join(self, request: Request, name: GroupName, spec: KVSpec, aliases: list[str], for_transfers: bool) -> None:
+        """Replies with the replica's epoch."""
+        self._enter(self._find_replica(name, spec, None), None)
+        self._core.models.remember(spec.model, aliases)
+        if for_transfers:
+            self.group.epochs.add_client(self)
+        request.reply(self.group.epochs.current)
+
+    def confirm_epoch(self, request: Request, epoch: int) -> None:
+        self.group.epochs.confirm(request, self, epoch)
+
+    def geometry(self, request: Request) -> None:
+        """Replies with that of the ranks which are attached, or were last."""
+        request.reply(self.group.geometry)
+
+    def check_serving(self, request: Request) -> None:
+        """Replies with the geometry if every rank is there and answers."""
+        request.reply(self.group.check_serving())
+
+    def lookup(self, request: Request, keys: bytes) -> None:
+        context = self._core.transfer_context
+
+        def answer(count: int) -> None:
+            request.reply(count)
+            context.record_latency("lookup", request.received_at)
+
+        if _count_keys(keys) and self.group.geometry:
+            context.tiers.lookup(context.namespace_of(self.group), keys, answer)
+        else:
+            request.reply(0)
+
+    def load(self, request: Request, keys: bytes, parent: bytes, blocks: bytes, submitted: float) -> None:
+        self._start_or_shed(Load, request, Keys(keys, parent), blocks, submitted)
+
+    def store(self, request: Request, keys: bytes, parent: bytes, blocks: bytes, submitted: float) -> None:
+        self._start_or_shed(Store, request, Keys(keys, parent), blocks, submitted)
+
+    def cancel(self, request: Request, transfer_request_id: int) -> None:
+        if transfer := self.group.transfers.get((self, transfer_request_id)):
+            self._core.counters["cancelled_transfers"] += 1
+            transfer.stop()
+        request.reply()
+
+    def admit(self, request: Request, handoff_id: str, ttl: float) -> None:
+        self._core.handoffs.admit(handoff_id, self, self.group.spec.model, ttl)
+        request.reply()
+
+    def watch(self, request: Request, handoff_id: str) -> None:
+        self._core.handoffs.watch(request, handoff_id)
+
+    def publish(
+        self,
+        request: Request,
+        handoff_id: str,
+        keys: bytes,
+        parent: bytes,
+        blocks: bytes,
+        whole_blocks: int,
+        submitted: float,
+    ) -> None:
+        handoff = self._core.handoffs.find(handoff_id)
+        if handoff.stage is not Stage.ADMITTED:
+            raise BadRequest("the ticket has already been used")
+        submission = self._check_submission(request, Keys(keys, parent), blocks, submitted)
+        handoff.model = self.group.spec.model  # Another client may have taken the ticket.
+        publication = Publication(self._core.transfer_context, self.group, submission)
+        publication.whole_blocks = whole_blocks
+        publication.start_for(self._core.handoffs, handoff, Stage.PUBLISHING)
+
+    def claim(self, request: Request, handoff_id: str) -> None:
+        handoff = self._core.handoffs.find(handoff_id)
+        self.group.check_serving()
+        if handoff.stage in (Stage.CLAIMED, Stage.DELIVERING):
+            raise AlreadyRead("the handoff has already been claimed")
+        if handoff.pin is None or handoff.pin.namespace.digest != self.group.namespace_digest:
+            raise BadRequest(f"the handoff was not published for the model and geometry of {self.group.label}")
+        handoff.stage, handoff.needed_client = Stage.CLAIMED, self
+        request.reply()
+
+    def deliver(self, request: Request, handoff_id: str, start: int, blocks: bytes, submitted: float) -> None:
+        handoff = self._core.handoffs.find(handoff_id)
+        if handoff.stage is not Stage.CLAIMED or handoff.keys is None:
+            raise BadRequest("a handoff is delivered once, after it is claimed")
+        if not 0 <= start <= len(handoff.keys):
+            raise BadRequest(f"start is {start} but the handoff has {len(handoff.keys)} blocks")
+        submission = self._check_submission(request, handoff.keys[start:], blocks, submitted)
+        delivery = Delivery(self._core.transfer_context, self.group, submission)
+        delivery.start_for(self._core.handoffs, handoff, Stage.DELIVERING)
+
+    def abort(self, request: Request, handoff_id: str) -> None:
+        self._core.handoffs.abort(handoff_id)
+        request.reply()
+
+    def _give_up_work(self, *, orderly: bool) -> None:
+        self.group.epochs.remove_client(self)
+        self._core.handoffs.lose_client(self)
+        error = Unavailable("the client left")
+        for (client, _), transfer in self.group.transfers.items():
+            if client is self:
+                transfer.stop(error)
+
+    def _start_or_shed(
+        self, kind: type[Load | Store], request: Request, keys: Keys, blocks: bytes, submitted: float
+    ) -> None:
+        if len(self.group.transfers) < MAX_TRANSFERS[kind]:
+            submission = self._check_submission(request, keys, blocks, submitted)
+            kind(self._core.transfer_context, self.group, submission).start()
+        else:
+            self._core.counters["shed_stores" if kind is Store else "shed_loads"] += 1
+            request.reply(0)
+
+    def _check_submission(self, request: Request, keys: Keys, blocks: bytes, submitted: float) -> Submission:
+        replica = self.group
+        if len(blocks) != _count_keys(keys.packed) * ID_SIZE or _count_keys(keys.parent) > 1:
+            raise BadRequest("a transfer needs one block id for each key, and at most one parent")
+        if (self, request.id) in replica.transfers or self not in replica.epochs.confirmed:
+            raise BadRequest("a transfer needs a request id of its own, on the connection for transfers")
+        limit = replica.check_serving().blocks
+        if max(memoryview(blocks).cast("Q"), default=0) >= limit:
+            raise BadRequest(f"a block id is out of range: {replica.label} has {limit} blocks")
+        return Submission(self, request, keys, blocks, replica.epochs.confirmed[self], submitted)
+
+
+class AdminSession:
+    """An operator. It needs no other connection, however many replicas an operation concerns."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._operations: list[Operation] = []
+
+    def pause(self, request: Request, model: str | None, timeout: float) -> None:
+        self._start(Pause(self._core.transfer_context, self._core.replicas, request, model, timeout))
+
+    def resume(self, request: Request, model: str | None, timeout: float) -> None:
+        self._start(Resume(self._core.transfer_context, self._core.replicas, request, model, timeout))
+
+    def clear(self, request: Request, model: str | None, timeout: float) -> None:
+        clear = Clear(self._core.transfer_context, self._core.replicas, request, model, timeout)
+        clear.handoffs = self._core.handoffs
+        self._start(clear)
+
+    def flush(self, request: Request, timeout: float) -> None:
+        def flushed(error: Exception | None) -> None:
+            if error:
+                request.fail(Unavailable(f"could not flush: {error}"))
+            request.reply()
+
+        self._core.tiers.flush(flushed)
+        late = TimedOut(f"could not flush in {timeout:g} s; the lower tiers are still writing")
+        request.expire_after(self._core.timers, timeout, partial(request.fail, late))
+
+    def close(self, *, orderly: bool) -> None:
+        for operation in self._operations:
+            operation.end(Unavailable("the operator left"))
+
+    def _start(self, operation: Operation) -> None:
+        self._operations = [*(earlier for earlier in self._operations if earlier.phase is not Phase.DONE), operation]
+        operation.start()
+
+
+class MemorySession:
+    """Charges main memory to the ledger for as long as its connection lasts. Owners of shared buffers use it."""
+
+    def __init__(self, core: Core) -> None:
+        self._ledger = core.ledger
+        self._charges: list[Token] = []
+
+    def charge(self, request: Request, owner: str, size: int) -> None:
+        if size < 0:
+            raise BadRequest(f"cannot charge {size} bytes")
+        if (token := self._ledger.reserve(owner, {"memory": size})) is None:
+            raise Overloaded(f"the ledger has {Size(self._ledger.free('memory'))} of memory left, not {Size(size)}")
+        self._charges.append(token)
+        request.reply()
+
+    def close(self, *, orderly: bool) -> None:
+        for token in self._charges:
+            self._ledger.release(token)
+
+
+def _count_keys(keys: bytes) -> int:
+    count, rest = divmod(len(keys), KEY_SIZE)
+    if rest or count > MAX_KEYS:
+        raise BadRequest(f"a call takes at most {MAX_KEYS} keys of {KEY_SIZE} bytes")
+    return count

@@ -1,0 +1,116 @@
+"""A store: copies the blocks that are neither cached nor on their way, and waits for the stores that bring the rest.
+
+It works in rounds. A round reserves pages, has the ranks fill them, makes them visible, and hands them to write-behind.
+One round is enough, unless the prompt is very long, the pool is full, or a store that this one waited for has failed.
+"""
+
+from kvferry.core.host_pool import STEP_BLOCKS
+from kvferry.core.index.index import ReadPin, WriteReservation
+from kvferry.core.index.runs import Run
+from kvferry.core.transfers import Transfer
+from kvferry.protocol.keys import Keys
+
+_BLOCKS_TIMEOUT = 2.0  # For blocks that another store is copying. Its replica may have stalled.
+_ROOM_TIMEOUT = 5.0  # For a pool that is full of pages which a lower tier has yet to take.
+
+
+class WritingTransfer(Transfer):
+    """A transfer into the host pool, which holds one reservation at a time."""
+
+    to_host = True
+    _reservation: WriteReservation | None = None
+    _copy_failed = False
+
+    def _reserve(self, keys: Keys, parent: bytes) -> WriteReservation:
+        namespace = self._context.namespace_of(self._replica)
+        return self._host.index.reserve(namespace, keys.packed, parent, self._replica.label)
+
+    def _fill(self, reservation: WriteReservation, position: int) -> None:
+        """Hold a reservation for the keys from `position` on, and have the ranks copy the blocks that it lacks."""
+        self._reservation = reservation
+        if reservation.pages:
+            block_ids = [self._block_ids(position + gap.start, position + gap.stop) for gap in reservation.gaps]
+            self._start_copy(b"".join(block_ids), reservation, position)
+
+    def _first_pending_run(self) -> Run | None:
+        """A run of this prompt that another transfer is still bringing. An abandoned run has no keys."""
+        assert self._reservation
+        return next((run for run in self._reservation.awaited if run.keys and not run.ready), None)
+
+    def _on_copy_end(self, pin: ReadPin, position: int, succeeded: bool) -> None:
+        assert self._reservation
+        if succeeded:
+            self._host.commit(self._reservation, self._submission.submitted)
+        else:
+            self._copy_failed = True
+            self._host.abandon(self._reservation)
+
+    def _on_stop(self) -> None:
+        if self._reservation:
+            self._host.abandon(self._reservation)
+
+    def _release(self) -> None:
+        if self._reservation:
+            self._host.release(self._reservation)
+            self._reservation = None
+
+
+class Store(WritingTransfer):
+    room_priority = 2
+    _stored = 0  # Leading blocks that earlier rounds have dealt with.
+
+    def _plan(self) -> None:
+        while not self._copies:
+            if self._reservation:
+                pending = self._first_pending_run()
+                if pending and not self._copy_failed and self._wait_for_blocks(pending, _BLOCKS_TIMEOUT):
+                    return
+                self._end_round(self._reservation)
+                if pending or self._copy_failed or self._stored == len(self.keys):
+                    self._finish_with_count()
+                    return
+            if self._hold_if_paused():
+                return
+            if not self._begin_round():
+                if not (self.keys and self._is_room_coming() and self._wait_for_room(_ROOM_TIMEOUT)):
+                    self._finish_with_count()
+                return
+
+    def _round_keys(self) -> Keys:
+        whole = not self._stored and len(self.keys) <= STEP_BLOCKS
+        return self.keys if whole else self.keys[self._stored : self._stored + STEP_BLOCKS]
+
+    def _begin_round(self) -> bool:
+        """Returns False if the next block is not in the pool, and there is no room for it."""
+        keys = self._round_keys()
+        reservation = self._reserve(keys, keys.parent)
+        if not reservation.reach and 0 < self._stored <= self._safe_prefix(reservation):
+            # The prompt's own start may be what fills the pool. Naming no parent lets it be evicted.
+            self._host.release(reservation, frees_room=False)
+            reservation = self._reserve(keys, b"")
+        if not reservation.reach:
+            self._host.release(reservation, frees_room=False)
+            return False
+        self._fill(reservation, self._stored)
+        return True
+
+    def _end_round(self, reservation: WriteReservation) -> None:
+        keys, self._reservation = self._round_keys(), None
+        self._stored += self._host.index.lookup(reservation.namespace, keys.packed)
+        if self._copy_failed:
+            self._host.release(reservation)
+        else:
+            self._tiers.write_behind(reservation, keys, self._submission.submitted)
+
+    def _safe_prefix(self, reservation: WriteReservation) -> int:
+        return self._tiers.prefix_below_host(reservation.namespace, self.keys.packed)
+
+    def _is_room_coming(self) -> bool:
+        """Without a lower tier, waiting would only let this store evict what others have just stored."""
+        tiers = self._tiers
+        return tiers.writing or (tiers.any_available and bool(self._context.live_copies or tiers.runs_being_read))
+
+    def _finish_with_count(self) -> None:
+        cached = sum(self._tiers.known_prefix(self._context.namespace_of(self._replica), self.keys.packed).values())
+        self._context.counters["unstored_blocks"] += len(self.keys) - cached
+        self._finish(cached)

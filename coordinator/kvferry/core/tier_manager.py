@@ -1,0 +1,156 @@
+"""The tiers below the host pool, as transfers see them: one lookup over all, reads into the pool, and write-behind."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from kvferry.core.host_pool import HostPool
+from kvferry.core.index.index import WriteReservation
+from kvferry.core.index.misses import Misses
+from kvferry.core.index.runs import NamespaceIndex, Run
+from kvferry.core.requests import Countdown
+from kvferry.core.tier import Counted, Flushed, Tier
+from kvferry.core.tier_operations import IO_TIMEOUT, TierOperations
+from kvferry.core.timers import TimerQueue
+from kvferry.core.write_behind import WriteQueue
+from kvferry.protocol.keys import KEY_SIZE, Keys
+
+_COUNT_TIMEOUT = 0.6  # A client waits one second for a lookup.
+
+
+class TierManager:
+    def __init__(
+        self, timers: TimerQueue, host: HostPool, tiers: Sequence[Tier], counters: Counter[str], misses: Misses
+    ) -> None:
+        self.tiers = tiers  # The nearest is first.
+        self.runs_being_read: set[Run] = set()  # The pending runs that a tier is filling.
+        self._host, self._index = host, host.index
+        self._counters, self._misses = counters, misses
+        self._operations = {tier: TierOperations(timers, tier) for tier in tiers}
+        self._queues = {tier: WriteQueue(timers, host, tier, self._operations[tier], counters) for tier in tiers}
+
+    @property
+    def writing(self) -> bool:
+        """Whether pages are pinned by writes that can be expected to end."""
+        return any(queue.busy for queue in self._queues.values())
+
+    @property
+    def any_available(self) -> bool:
+        return any(tier.available for tier in self.tiers)
+
+    def find_source(self, namespace: NamespaceIndex, key: bytes) -> Tier | None:
+        """The nearest tier that may have the block."""
+        return next((tier for tier in self.tiers if tier.available and tier.holds(namespace, key)), None)
+
+    def known_prefix(self, namespace: NamespaceIndex, keys: bytes) -> dict[str, int]:
+        """The leading blocks that are known to be cached, counted by the tier that would serve them."""
+        found = {"host": self._index.lookup(namespace, keys)}
+        keys = keys[found["host"] * KEY_SIZE :]
+        while keys and (tier := self.find_source(namespace, keys[:KEY_SIZE])) and tier.indexed:
+            below = tier.holds(namespace, keys)
+            above = self._index.lookup(namespace, keys[below * KEY_SIZE :])
+            found[tier.name] = found.get(tier.name, 0) + below
+            found["host"] += above
+            keys = keys[(below + above) * KEY_SIZE :]
+        return found
+
+    def prefix_below_host(self, namespace: NamespaceIndex, keys: bytes) -> int:
+        """How many leading blocks would still be cached if the host pool evicted them."""
+        return max((tier.holds(namespace, keys) for tier in self.tiers if tier.indexed and tier.available), default=0)
+
+    def lookup(self, namespace: NamespaceIndex, keys: bytes, then: Counted) -> None:
+        """Count the leading blocks that any tier has. `then` is called at once unless a tier must be asked."""
+        found = self.known_prefix(namespace, keys)
+        rest = keys[sum(found.values()) * KEY_SIZE :]
+
+        def answer(tier_name: str, more: int) -> None:
+            found[tier_name] = found.get(tier_name, 0) + more
+            hits = {} if namespace.cleared else found
+            then(sum(hits.values()))
+            self._count_lookup(keys, hits)
+
+        if rest and (tier := self.find_source(namespace, rest[:KEY_SIZE])):
+            counted = partial(answer, tier.name)
+            tier.count(namespace, rest, self._operations[tier].watch(_COUNT_TIMEOUT, counted, partial(counted, 0)))
+        else:
+            answer("host", 0)
+
+    def read(self, tier: Tier, reservation: WriteReservation, keys: Keys, asked_at: float, then: Counted) -> None:
+        """Fill a reservation for the leading `keys` from a tier. `then` learns how many leading pages were good.
+
+        If they all were, the reservation is committed and the caller releases it. If not, it is released here.
+        """
+        namespace, count = reservation.namespace, len(reservation.pages)
+
+        def ended(good: int) -> None:
+            self.runs_being_read.difference_update(reservation.fresh)
+            if good < count:
+                self._host.release(reservation)
+            else:
+                self._counters[f"{tier.name}_read_bytes"] += count * namespace.page_size
+                # What a shared tier serves is newer than any host's clear. What a local one serves may be of any age.
+                self._host.commit(reservation, -math.inf if tier.indexed else asked_at)
+            then(good)
+
+        def overdue() -> None:
+            self.runs_being_read.difference_update(reservation.fresh)
+            self._host.abandon(reservation)
+            then(0)
+
+        self.runs_being_read.update(reservation.fresh)
+        late = partial(self._host.release, reservation)
+        tier.read(
+            namespace, keys.packed, reservation.pages, self._operations[tier].watch(IO_TIMEOUT, ended, overdue, late)
+        )
+
+    def write_behind(self, reservation: WriteReservation, keys: Keys, stored_at: float) -> None:
+        """Take over a store's reservation for `keys`, and release it when every tier has what it lacked."""
+        if not self.tiers:
+            self._host.release(reservation)
+            return
+        # Pin afresh, because a run that the store waited for may have been abandoned, and stored again by another.
+        namespace, pages = reservation.namespace, self._index.pin_more(reservation, keys.packed)
+        keys = keys[: len(pages)]
+        writes = Countdown(partial(self._host.release, reservation))
+        for tier, queue in self._queues.items() if pages else ():
+            # A tier that is not indexed gets the store's last stretch of new blocks, and is asked about the others.
+            is_new = bool(reservation.gaps) and reservation.gaps[-1].start < len(pages) <= reservation.gaps[-1].stop
+            start = 0 if tier.indexed else reservation.gaps[-1].start if is_new else len(pages)
+            if not tier.indexed:
+                if before := keys[start:].parent:
+                    queue.send_prefix_if_missing(namespace, before)
+                if tier.available:
+                    queue.note_sent(namespace, keys[-1])
+            if start < len(pages):
+                queue.add(namespace, keys[start:], pages[start:], stored_at, writes.add())
+        writes.done()
+
+    def shed_writes(self) -> None:
+        """Drop the writes that have not started, because transfers need their pages."""
+        for queue in self._queues.values():
+            queue.shed()
+
+    def flush(self, then: Flushed) -> None:
+        """Report when every store that has finished is durable in every tier, or why one is not."""
+        errors: list[Exception] = []
+        flushes = Countdown(lambda: then(errors[0] if errors else None))
+
+        def flushed(done: Callable[[], object], error: Exception | None) -> None:
+            errors.extend([error] if error else [])
+            done()
+
+        for queue in self._queues.values():
+            queue.flush(partial(flushed, flushes.add()))
+        flushes.done()
+
+    def _count_lookup(self, keys: bytes, hits: dict[str, int]) -> None:
+        for tier_name, blocks in hits.items():
+            self._counters[f"{tier_name}_hit_blocks"] += blocks
+        self._counters["lookup_blocks"] += len(keys) // KEY_SIZE
+        at = sum(hits.values()) * KEY_SIZE
+        if first_missing := keys[at : at + KEY_SIZE]:
+            all_available = all(tier.available for tier in self.tiers)
+            self._counters[
+                f"missed: {self._misses.explain(first_missing) if all_available else 'tier unavailable'}"
+            ] += 1

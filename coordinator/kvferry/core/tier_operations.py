@@ -1,0 +1,69 @@
+"""Deadlines for one tier's operations.
+
+    running ── ends ──▶ done
+       └── its deadline passes ──▶ overdue ── ends ──▶ done
+
+While any operation is overdue the tier is unavailable. An overdue operation may still touch its pages.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from functools import partial
+
+from kvferry.core.tier import Counted, Tier
+from kvferry.core.timers import Action, Timer, TimerQueue
+
+IO_TIMEOUT = 5.0
+
+
+@dataclass(slots=True, eq=False)
+class _Operation:
+    timeout: float
+    on_end: Counted
+    on_overdue: Action
+    on_late_end: Action
+    timer: Timer | None = None
+
+
+class TierOperations:
+    def __init__(self, timers: TimerQueue, tier: Tier) -> None:
+        self._timers = timers
+        self._tier = tier
+        self._running: OrderedDict[_Operation, None] = OrderedDict()
+        self._oldest_since = 0.0  # When the first of those became the first.
+
+    def watch(self, timeout: float, on_end: Counted, on_overdue: Action, on_late_end: Action = lambda: None) -> Counted:
+        """Returns the `then` for a new operation.
+
+        If it ends in time, `on_end` gets its count. If not, `on_overdue` is called, and `on_late_end` when it ends.
+        """
+        operation = _Operation(timeout, on_end, on_overdue, on_late_end)
+        if not self._running:
+            self._oldest_since = self._timers.now
+        self._running[operation] = None
+        operation.timer = self._timers.after(timeout, partial(self._expire, operation))
+        return partial(self._end, operation)
+
+    def _end(self, operation: _Operation, count: int) -> None:
+        if operation in self._running:
+            self._remove(operation)
+            operation.on_end(count)
+        else:
+            self._tier.overdue -= 1
+            operation.on_late_end()
+
+    def _expire(self, operation: _Operation) -> None:
+        left = self._oldest_since + operation.timeout - self._timers.now
+        if self._tier.waits_when_busy and self._tier.available and left > 1e-6:  # It is only queued behind others.
+            operation.timer = self._timers.after(left, partial(self._expire, operation))
+            return
+        self._remove(operation)
+        self._tier.overdue += 1
+        self._tier.on_overdue()
+        operation.on_overdue()
+
+    def _remove(self, operation: _Operation) -> None:
+        if operation is next(iter(self._running)):
+            self._oldest_since = self._timers.now
+        del self._running[operation]
+        self._timers.cancel(operation.timer)

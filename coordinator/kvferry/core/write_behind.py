@@ -1,0 +1,189 @@
+"""The queue of stored blocks that one lower tier has yet to take.
+
+    queued ── the tier has a free writer ──▶ writing ──▶ written
+       └── the tier is unavailable, or transfers need the pages ──▶ shed
+
+The pages stay pinned in the host pool all the while.
+"""
+
+from collections import Counter, OrderedDict, deque
+from dataclasses import dataclass
+from functools import partial
+
+from kvferry.core.host_pool import HostPool
+from kvferry.core.index.index import ReadPin
+from kvferry.core.index.pages import Pages
+from kvferry.core.index.runs import NamespaceIndex
+from kvferry.core.requests import Countdown
+from kvferry.core.tier import Flushed, Tier
+from kvferry.core.tier_operations import IO_TIMEOUT, TierOperations
+from kvferry.core.timers import Action, TimerQueue
+from kvferry.errors import Unavailable
+from kvferry.protocol.keys import Keys
+
+_CHUNK_SIZE = 8 << 20
+_MAX_CHUNK_BLOCKS = 512
+_REMEMBERED_KEYS = 1 << 16
+
+
+def chunk_blocks(namespace: NamespaceIndex) -> int:
+    """How many blocks one read or write of a tier takes."""
+    return min(max(_CHUNK_SIZE // namespace.page_size, 1), _MAX_CHUNK_BLOCKS)
+
+
+@dataclass(slots=True, eq=False)
+class _Job:
+    namespace: NamespaceIndex
+    keys: Keys
+    pages: Pages
+    stored_at: float
+    sequence: int
+    chunks: Countdown | None = None  # It ends the job when nothing of it is queued or being written.
+    started: int = 0  # Blocks that have been given to the tier.
+    failed: bool = False
+
+
+class WriteQueue:
+    def __init__(
+        self, timers: TimerQueue, host: HostPool, tier: Tier, operations: TierOperations, counters: Counter[str]
+    ) -> None:
+        self._timers, self._host, self._tier, self._operations = timers, host, tier, operations
+        self._counters = counters
+        self._queued: deque[_Job] = deque()
+        self._writing = 0
+        self._sequence = 0
+        self._unfinished: OrderedDict[_Job, None] = OrderedDict()
+        self._flushes: deque[tuple[int, Flushed]] = deque()  # Each waits for the jobs up to a sequence number.
+        self._shed_since_flush = 0  # Blocks shed for room. An outage is reported while it lasts, and not afterwards.
+        # For a tier that is not indexed: keys that it has been given, together with all the blocks before them.
+        self._sent: OrderedDict[bytes, None] = OrderedDict()
+        self._sent_generation = tier.generation
+
+    @property
+    def busy(self) -> bool:
+        """Whether pages are pinned by writes that can be expected to end."""
+        return bool(self._unfinished) and self._tier.available
+
+    def add(self, namespace: NamespaceIndex, keys: Keys, pages: Pages, stored_at: float, then: Action) -> None:
+        """Write pinned pages, and call `then` when the tier can no longer touch them."""
+        self._queued.append(self._new_job(namespace, keys, pages, stored_at, then))
+        self._start_writes()
+
+    def send_prefix_if_missing(self, namespace: NamespaceIndex, key: bytes) -> None:
+        """Make sure that a tier which is not indexed has `key` and all before it, or what follows is unreachable.
+
+        They may have missed it during an outage. The tier is asked once, and is then trusted until something fails.
+        """
+        if not self._tier.available or self.note_sent(namespace, key):
+            return
+        packed, stored_at = self._host.index.prefix(namespace, key)
+        if not packed:
+            return
+        pin = ReadPin(namespace)
+        pages = self._host.index.pin_more(pin, packed)
+        job = self._new_job(namespace, Keys(packed), pages, stored_at, partial(self._host.release, pin))
+
+        def counted(present: int) -> None:
+            job.started = present
+            self._queued.append(job)
+            self._start_writes()
+
+        ended = self._operations.watch(IO_TIMEOUT, counted, self._start_writes, partial(self._drop, job))
+        self._tier.count(namespace, packed, ended)
+
+    def note_sent(self, namespace: NamespaceIndex, key: bytes) -> bool:
+        """Note that the tier has been given `key` and all before it. Returns whether that was already known."""
+        if self._sent_generation != self._tier.generation:
+            self._sent_generation = self._tier.generation
+            self._sent.clear()
+        name = namespace.digest[:8] + key
+        known = name in self._sent
+        self._sent[name] = None
+        if len(self._sent) > _REMEMBERED_KEYS:
+            self._sent.popitem(last=False)
+        return known
+
+    def shed(self) -> None:
+        """Drop the writes that have not started."""
+        if self._queued:
+            queued, self._queued = self._queued, deque()
+            self._timers.in_steps(partial(self._drop, job) for job in queued)
+
+    def flush(self, then: Flushed) -> None:
+        """Report when all that has been added so far is durable, or why it is not."""
+        self._flushes.append((self._sequence, then))
+        self._answer_flushes()
+
+    def _new_job(self, namespace: NamespaceIndex, keys: Keys, pages: Pages, stored_at: float, then: Action) -> _Job:
+        self._sequence += 1
+        job = _Job(namespace, keys, pages, stored_at, self._sequence)
+        job.chunks = Countdown(partial(self._end_job, job, then))
+        self._unfinished[job] = None
+        return job
+
+    def _start_writes(self) -> None:
+        if not self._tier.available:
+            self.shed()
+            self._answer_flushes()
+        while self._queued and self._writing < self._tier.max_writes:
+            job = self._queued[0]
+            if job.namespace.cleared or job.failed or job.started >= len(job.pages):
+                self._timers.soon(partial(self._drop, self._queued.popleft()))
+            else:
+                self._write_chunk(job)
+
+    def _write_chunk(self, job: _Job) -> None:
+        assert job.chunks
+        chunk = slice(job.started, job.started + chunk_blocks(job.namespace))
+        keys, pages, chunk_done = job.keys[chunk], job.pages[chunk], job.chunks.add()
+        job.started += len(pages)
+        if job.started == len(job.pages):
+            self._drop(self._queued.popleft())
+
+        def written(count: int = 0) -> None:
+            self._counters[f"{self._tier.name}_written_bytes"] += count * job.namespace.page_size
+            if count < len(pages) and not self._tier.indexed:
+                job.failed = True
+                self._sent.clear()
+            self._writing -= 1
+            chunk_done()
+            self._start_writes()
+
+        self._writing += 1
+        ended = self._operations.watch(IO_TIMEOUT, written, self._start_writes, written)
+        self._tier.write(job.namespace, keys.packed, pages, keys.parent, job.stored_at, ended)
+
+    def _drop(self, job: _Job) -> None:
+        """The job has left the queue. Count whatever of it was never given to the tier."""
+        assert job.chunks
+        if (skipped := len(job.pages) - job.started) > 0 and not job.namespace.cleared and not job.failed:
+            self._counters[f"{self._tier.name}_shed_blocks"] += skipped
+            self._shed_since_flush += skipped * self._tier.available
+            self._sent.clear()
+        job.chunks.done()
+
+    def _end_job(self, job: _Job, then: Action) -> None:
+        del self._unfinished[job]
+        job.chunks = None
+        then()
+        if self._flushes:
+            self._answer_flushes()
+
+    def _answer_flushes(self) -> None:
+        tier = self._tier
+        oldest = next(iter(self._unfinished)).sequence if self._unfinished else self._sequence + 1
+        error = None
+        while self._flushes and (self._flushes[0][0] < oldest or not tier.available):
+            _, then = self._flushes.popleft()
+            if not tier.available:
+                error = Unavailable(f"the {tier.name} tier is unavailable: {tier.problem or 'the log says why'}")
+            elif self._shed_since_flush:
+                error = Unavailable(
+                    f"{self._shed_since_flush} blocks that were stored since the last flush never reached the "
+                    f"{tier.name} tier, which was too slow to keep up"
+                )
+            self._shed_since_flush = 0
+            if error:
+                self._timers.soon(partial(then, error))
+            else:
+                tier.flush(then)

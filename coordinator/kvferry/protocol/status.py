@@ -1,0 +1,82 @@
+"""What the coordinator reports to operators."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+
+@dataclass(slots=True)
+class Account:
+    """One pool. Its four parts always add up to its ceiling."""
+
+    ceiling: int
+    free: int
+    reserved: int = 0
+    cached: int = 0
+    quarantined: int = 0
+
+
+class Snapshot(msgspec.Struct):
+    pools: dict[str, Account]
+    owners: dict[str, dict[str, int]]  # Reserved, by owner and pool.
+    quarantine: dict[str, dict[str, int]]  # Quarantined, by owner and pool.
+
+
+class RankStatus(msgspec.Struct):
+    state: str  # "alive", "stalled" or "absent"
+    backlog: int  # Tasks that it has yet to answer for.
+
+
+class TaskStatus(msgspec.Struct):
+    id: int
+    kind: str  # "load" or "store"
+    seconds: float  # Since its client was called.
+    unanswered: list[int]  # Ranks.
+
+
+class ReplicaStatus(msgspec.Struct):
+    engine: str
+    dp_rank: int
+    model: str
+    paused: bool
+    transfers: int
+    ranks: list[RankStatus]
+    oldest_task: TaskStatus | None
+    aliases: list[str]  # The model's other names, which `pause` and `clear` accept too.
+
+
+class Period(msgspec.Struct):
+    """What happened in a span of time that ends now."""
+
+    seconds: float
+    lookup_blocks: int
+    hit_rate: dict[str, float]  # Each tier's share of the blocks that were looked up.
+    misses: dict[str, int]  # Lookups that stopped short, by the reason for their first missing block.
+    calls: dict[str, int]  # Lookups, loads and stores.
+    latency_ms: dict[str, dict[str, float]]  # Percentiles, for the calls of which there were any.
+    gb_per_s: dict[str, float]  # Over the whole span, idle time included.
+    events: dict[str, int]  # The other counters that moved: evictions, failures, sheds and handoffs.
+
+
+class Status(msgspec.Struct):
+    pid: int
+    problems: list[str]  # What an operator should look at; empty when all is well.
+    replicas: list[ReplicaStatus]
+    tiers: dict[str, bool]  # Whether each is available, nearest first.
+    ledger: Snapshot
+    blocks: int
+    pins: int
+    handoffs: int  # In the gate.
+    gate_capacity: int
+    counters: dict[str, int]
+    recent: Period
+    since_start: Period
+    metrics_url: str | None
+
+
+class ClearReport(msgspec.Struct):
+    """What a clear removed."""
+
+    models: list[str]  # The models that the name stood for. It is empty if all models were cleared.
+    blocks: dict[str, int | None]  # By tier. None is for a tier that cannot count them, such as the remote one.
+    handoffs: int

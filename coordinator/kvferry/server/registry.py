@@ -1,0 +1,103 @@
+"""What the manager hosts: for each kind of connection, the object that it talks to and the methods that it may call."""
+
+import socket
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from kvferry.core import sessions
+from kvferry.core.core import Core
+from kvferry.core.groups import PayloadMember
+from kvferry.core.requests import Request
+from kvferry.errors import Unavailable
+from kvferry.manager.manager import CoordinatorManager
+from kvferry.manager.wire import Wire
+from kvferry.protocol.status import Status
+from kvferry.server.liveness import has_ended, process_of
+
+# Every member of a group has its task list, its barriers and its locks.
+GROUP_METHODS = ("join", "fetch", "ack", "wait_for_ranks", "barrier", "acquire", "release")
+_CACHE_METHODS = ("confirm_epoch", "geometry", "check_serving", "lookup", "load", "store", "cancel")
+_HANDOFF_METHODS = ("admit", "watch", "publish", "claim", "deliver", "abort")
+_LIVENESS_INTERVAL = 0.25
+
+
+class Host(NamedTuple):
+    """What sessions need from the process around the core."""
+
+    pool_fd: int
+    socket_path: str
+    status: Callable[[], Status]
+
+
+def register_sessions(core: Core, host: Host) -> None:
+    register = partial(CoordinatorManager.register, create_method=False)
+    register(
+        "group",
+        lambda wire: PayloadMember(core.payload_groups, core.new_payload_group),
+        exposed=(*GROUP_METHODS, "put", "results"),
+    )
+    register("worker", partial(_Worker, core, host), exposed=(*GROUP_METHODS, "locate", "send_pool", "fence"))
+    register(
+        "client", partial(_Client, core, host), exposed=(*GROUP_METHODS, "locate", *_CACHE_METHODS, *_HANDOFF_METHODS)
+    )
+    register("admin", lambda wire: _Admin(core, host), exposed=("status", "pause", "resume", "clear", "flush"))
+    register("memory", lambda wire: sessions.MemorySession(core), exposed=("charge",))
+
+
+class _OnHost:
+    """A session whose other side must be on this host, because it shares the pool's memory."""
+
+    def __init__(self, host: Host, wire: Wire) -> None:
+        self._host, self._wire = host, wire
+
+    def locate(self, request: Request) -> None:
+        """Replies with the Unix socket to use in place of this connection, if it is not one, and with the clock."""
+        is_local = self._wire.socket.family == socket.AF_UNIX
+        request.reply((None if is_local else self._host.socket_path, time.monotonic()))
+
+
+class _Client(sessions.ClientSession, _OnHost):
+    def __init__(self, core: Core, host: Host, wire: Wire) -> None:
+        sessions.ClientSession.__init__(self, core)
+        _OnHost.__init__(self, host, wire)
+
+
+class _Worker(sessions.WorkerSession, _OnHost):
+    """Adds the pool's descriptor, and tells the core what becomes of the rank's process after the rank is lost."""
+
+    def __init__(self, core: Core, host: Host, wire: Wire) -> None:
+        sessions.WorkerSession.__init__(self, core)
+        _OnHost.__init__(self, host, wire)
+        self._process = process_of(wire)
+
+    def send_pool(self, request: Request) -> None:
+        try:
+            self._wire.send_descriptor(self._host.pool_fd)
+        except OSError as error:
+            raise Unavailable(f"cannot pass the pool: {error}") from None
+        request.reply()
+
+    def close(self, *, orderly: bool) -> None:
+        super().close(orderly=orderly)
+        self._watch_process()
+
+    def on_hang_up(self) -> None:
+        self._core.lost_ranks.note_hang_up(self.worker_id)
+
+    def _watch_process(self) -> None:
+        if self._process and self.worker_id in self._core.lost_ranks:
+            if has_ended(self._process):
+                self._core.lost_ranks.confirm_stopped(self.worker_id)
+            else:
+                self._core.timers.after(_LIVENESS_INTERVAL, self._watch_process)
+
+
+class _Admin(sessions.AdminSession):
+    def __init__(self, core: Core, host: Host) -> None:
+        super().__init__(core)
+        self._host = host
+
+    def status(self, request: Request) -> None:
+        request.reply(self._host.status())

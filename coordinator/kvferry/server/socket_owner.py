@@ -1,0 +1,115 @@
+"""Keeps a coordinator the only server of its socket path, even if a cleaner of temporary files deletes the folder.
+
+A lock file says who owns the path. If the files vanish, the owner makes them again. If another coordinator got there
+first, the old one must stop, or it would go on serving entries that a clear sent to the path cannot reach.
+"""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from kvferry.errors import AddressInUse, ConfigError
+from kvferry.manager.address import SocketPath, sweep_buffer_sockets
+from kvferry.manager.stdlib import Server
+
+log = logging.getLogger(__name__)
+
+# The owner answers no request on the strength of a check that is older than this, and a new owner answers none until
+# it has had the lock for this long. So two coordinators never serve one path at the same time.
+_LEASE = 0.01
+
+
+class SocketOwner:
+    def __init__(self, socket: SocketPath, key: bytes) -> None:
+        """Take the path over, and remove what a killed coordinator has left there."""
+        if socket.path.exists() and not socket.path.is_socket():
+            raise ConfigError(f"{socket} is not a socket; choose another coordinator.address")
+        self._socket, self._key = socket, key
+        self._lock: BaseFileLock | None = None
+        self._server: Server | None = None
+        self._inodes: dict[Path, int | None] = {}  # Of the files that this process made.
+        self._next_check = 0.0
+        self._complaint = ""
+        try:
+            self._take_lock()
+            self._write_key()
+        except Timeout:
+            raise AddressInUse(f"another coordinator already serves {socket}; stop it, or choose another") from None
+        except OSError as error:
+            raise ConfigError(f"cannot listen on {socket}: {error}") from None
+        self._may_serve_at = time.monotonic() + _LEASE
+
+    def listen(self, start_server: Callable[[], Server]) -> None:
+        """`start_server` binds the path. It is called again whenever the socket has to be made again."""
+        time.sleep(max(self._may_serve_at - time.monotonic(), 0))
+        self._start_server = start_server
+        self._bind()
+
+    def still_owns(self, now: float) -> bool:
+        """Call before answering requests. It makes missing files again, and is False once the path is another's."""
+        if now < self._next_check:
+            return True
+        self._next_check = now + _LEASE
+        socket = self._socket
+        try:
+            changed = [path for path, inode in self._inodes.items() if _inode(path) != inode]
+            if socket.lock_file in changed:
+                if _inode(socket.lock_file) is not None:
+                    return False
+                self._take_lock()
+            if changed:
+                self._write_key()
+                self._bind()
+                log.warning("the files of %s were deleted, and have been made again", socket)
+        except Timeout:
+            return False
+        except (OSError, ConfigError, RuntimeError) as error:
+            if str(error) != self._complaint:
+                self._complaint = str(error)
+                log.warning("nothing new can connect, because %s cannot be made again: %s", socket, error)
+        return True
+
+    def close(self) -> None:
+        """Leave nothing but the lock file, and touch nothing that a successor has made."""
+        if self._server:
+            self._server.close()
+        with suppress(OSError):
+            if _inode(self._socket.lock_file) == self._inodes[self._socket.lock_file]:
+                self._socket.path.unlink(missing_ok=True)
+                self._socket.key_file.unlink(missing_ok=True)
+                sweep_buffer_sockets(self._socket.path.parent)
+        if self._lock:
+            self._lock.release()
+
+    def _take_lock(self) -> None:
+        self._socket.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = FileLock(self._socket.lock_file, timeout=0, mode=0o600)
+        lock.acquire()
+        self._lock = lock
+        self._inodes[self._socket.lock_file] = _inode(self._socket.lock_file)
+
+    def _write_key(self) -> None:
+        for leftover in self._socket.path, self._socket.key_file:
+            leftover.unlink(missing_ok=True)
+        with open(self._socket.key_file, "xb", opener=partial(os.open, mode=0o600)) as file:
+            file.write(self._key)
+        self._inodes[self._socket.key_file] = _inode(self._socket.key_file)
+
+    def _bind(self) -> None:
+        old, self._server = self._server, self._start_server()
+        self._inodes[self._socket.path] = _inode(self._socket.path)
+        if old:
+            old.close()
+
+
+def _inode(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except FileNotFoundError:
+        return None
