@@ -112,7 +112,7 @@ class Server:
         # A replica refuses every write, even one that changes nothing. A cluster's replica redirects it instead.
         probe: Command = ("PING",) if self.is_cluster else ("UNLINK", KEY_PREFIX + b"absent")
         slowest, reply = 0.0, None
-        for node in self._client.get_primaries() if self.is_cluster else [None]:
+        for node in self._primaries():
             with self.connection(node) as connection:
                 started = time.monotonic()
                 [reply] = connection.execute([probe])
@@ -140,18 +140,17 @@ class Server:
         return replies
 
     def group_by_node(self, keys: Sequence[Any]) -> dict[Any, list[int]]:
-        """The positions in `keys` of each node's keys. A server that is not a cluster has one node, None."""
+        """The positions in `keys` of each node's keys. A node is represented by its pool of connections."""
         if not self.is_cluster:
-            return {None: list(range(len(keys)))}
-        nodes = defaultdict(list)
+            return {self._client.connection_pool: list(range(len(keys)))}
+        nodes, client = defaultdict(list), self._client
         for position, key in enumerate(keys):
-            nodes[self._client.get_node_from_key(key)].append(position)
+            nodes[client.get_redis_connection(client.get_node_from_key(key)).connection_pool].append(position)
         return nodes
 
     @contextmanager
     def connection(self, node: Any) -> Iterator[Connection]:
-        pool = (self._client if node is None else self._client.get_redis_connection(node)).connection_pool
-        reconnections, raw = self._reconnections, pool.get_connection()
+        reconnections, raw = self._reconnections, node.get_connection()
         raw.register_connect_callback(self._note_reconnection)  # The pool reopens a closed connection silently.
         try:
             yield Connection(raw)
@@ -161,11 +160,16 @@ class Server:
         finally:
             if reconnections != self._reconnections:  # It was in use when the others were closed.
                 raw.disconnect()
-            pool.release(raw)
+            node.release(raw)
 
     def close(self) -> None:
         if self._client is not None:
             self._client.close()
+
+    def _primaries(self) -> list[Any]:
+        if not self.is_cluster:
+            return [self._client.connection_pool]
+        return [self._client.get_redis_connection(node).connection_pool for node in self._client.get_primaries()]
 
     def _note_reconnection(self, _: object) -> None:
         self.interruptions += 1
