@@ -1,10 +1,11 @@
+import fcntl
 import os
 import random
 import resource
 import shutil
 import signal
 import stat
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 import pytest
@@ -162,32 +163,111 @@ def test_damage_is_a_miss_and_storing_again_repairs_it(life, disk, damage):
         assert engine.load(keys) == 10
 
 
-def test_a_full_disk_is_counted_and_costs_only_the_disks_copy(life):
-    with life() as engine:
-        process, unlimited = psutil.Process(engine.coordinator.pid), resource.RLIM_INFINITY
-        process.rlimit(resource.RLIMIT_FSIZE, (4 * PAGE, unlimited))
-        keys = engine.keys(1, 10)
-        assert engine.store(keys) == 10
+def problems(engine):
+    return " ".join(engine.coordinator.status().problems)
+
+
+def flushes(engine):
+    with suppress(kvferry.Unavailable):
         engine.coordinator.flush()
-        assert (counter(engine, "disk_errors"), counter(engine, "disk_written_bytes"), engine.load(keys)) == (1, 0, 10)
+        return True
+    return False
+
+
+def test_a_full_disk_says_so_keeps_the_newest_and_recovers(life):
+    with life({"host.size": 20 * PAGE}) as engine:
+        process, unlimited = psutil.Process(engine.coordinator.pid), resource.RLIM_INFINITY
+        process.rlimit(resource.RLIMIT_FSIZE, (100 * PAGE, unlimited))
+        for number in range(30):
+            assert engine.store(engine.keys(number, 10)) == 10
+            assert flushes(engine) == (number < 10)
+        assert "no more room" in problems(engine)
+        assert [engine.client.lookup(engine.keys(number, 10)) for number in range(30)] == [0] * 20 + [10] * 10
+
         process.rlimit(resource.RLIMIT_FSIZE, (unlimited, unlimited))
+        eventually(lambda: not problems(engine))
+        for number in range(30, 40):
+            engine.store(engine.keys(number, 10))
+        engine.coordinator.flush()
+    with life() as engine:
+        assert [engine.load(engine.keys(number, 10)) for number in range(20, 40)] == [10] * 20
+
+
+def test_a_deleted_folder_says_so_and_is_used_again_when_it_is_back(life, disk):
+    with life() as engine:
+        engine.store(keys := engine.keys(1, 10))
+        engine.coordinator.flush()
+        shutil.rmtree(disk)
+        with pytest.raises(kvferry.Unavailable, match="is missing"):
+            engine.coordinator.flush()
+        assert f"{disk} is missing" in problems(engine)
+        assert engine.store(engine.keys(2, 10)) == engine.load(engine.keys(2, 10)) == 10
+        disk.mkdir()
+        eventually(lambda: flushes(engine))
         engine.store(keys)
+        engine.coordinator.flush()
+        assert not problems(engine)
     with life() as engine:
         assert engine.load(keys) == 10
 
 
-def test_a_disk_that_hangs_is_bypassed_and_its_pages_wait_in_quarantine(life, disk):
+def test_running_out_of_descriptors_is_a_passing_miss(life):
     with life() as engine:
         engine.store(keys := engine.keys(1, 10))
     with life() as engine:
-        data = next(disk.glob("*.data"))
-        saved = data.rename(disk / "saved")
-        os.mkfifo(data)  # opening it blocks
+        assert engine.store(engine.keys(2, 1)) == 1  # Every connection has been made by now.
+        engine.coordinator.flush()
+        process = psutil.Process(engine.coordinator.pid)
+        soft, hard = process.rlimit(resource.RLIMIT_NOFILE)
+        process.rlimit(resource.RLIMIT_NOFILE, (3, hard))
+        assert engine.load(keys) == 0
+        process.rlimit(resource.RLIMIT_NOFILE, (soft, hard))
+        assert "Too many open files" in problems(engine)
+        assert (engine.load(keys), counter(engine, "corrupt_blocks"), problems(engine)) == (10, 0, "")
+
+
+def test_a_clear_fails_while_the_folder_is_away_and_nothing_comes_back_with_it(life, disk, tmp_path):
+    with life() as engine:
+        engine.store(keys := engine.keys(1, 8))
+        engine.coordinator.flush()
+        disk.rename(tmp_path / "away")
+        with pytest.raises(kvferry.Unavailable, match="is missing"):
+            engine.coordinator.clear()
+    (tmp_path / "away").rename(disk)
+    with life() as engine:
+        assert engine.client.lookup(keys) == 0
+
+
+def test_a_disk_that_hangs_is_bypassed_and_its_pages_wait_in_quarantine(life, disk, stack):
+    with life() as engine:
+        engine.store(keys := engine.keys(1, 10))
+    stack.callback(signal.signal, signal.SIGIO, signal.signal(signal.SIGIO, signal.SIG_IGN))
+    with life() as engine, next(disk.glob("*.data")).open("r+b") as data:
+        fcntl.fcntl(data, fcntl.F_SETLEASE, fcntl.F_WRLCK)  # Others who open the file wait until it is closed.
         assert engine.load(keys) == engine.client.lookup(keys) == 0
         assert engine.coordinator.status().ledger.pools["host"].quarantined == 10 * PAGE
         assert engine.store(engine.keys(2, 10)) == engine.load(engine.keys(2, 10)) == 10
-        os.close(os.open(data, os.O_WRONLY))
-        saved.replace(data)
+
+
+def test_a_store_of_larger_pages_evicts_little_of_a_full_disk(life):
+    """The small pages are stored a block at a time by 16 prompts in turns, and then used in another order."""
+    with life({"host.size": "1MiB", "disk.size": "2MiB"}, SMALL) as engine:
+        prompts = [engine.keys(number, 4) for number in range(128)]
+        for first in range(0, 128, 16):
+            for at in range(4):
+                stores = [engine.client.store(keys[at : at + 1], [0]) for keys in prompts[first : first + 16]]
+                assert [store.result(WAIT) for store in stores] == [1] * 16
+        random.Random(1).shuffle(prompts)
+        for keys in prompts:
+            engine.client.store(keys, range(4)).result(WAIT)
+        engine.coordinator.flush()
+        before, written = engine.coordinator.status().ledger.pools["disk"], counter(engine, "disk_written_bytes")
+        large = Engine(engine.stack, None, model=replace(LARGE, head_dim=32 * 13), name="large", blocks=4)
+        assert large.store(large.keys(1, 4)) == 4
+        engine.coordinator.flush()
+        stored, after = 4 * 13 * 4096, engine.coordinator.status().ledger.pools["disk"]
+        assert (before.free, counter(engine, "disk_written_bytes") - written) == (0, stored)
+        assert before.cached + stored - after.cached <= 4 * stored
 
 
 def test_clear_is_durable_for_one_model_or_all(life):

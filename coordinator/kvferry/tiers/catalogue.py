@@ -1,104 +1,165 @@
-"""The disk tier's index, rebuilt from its tables at start."""
+"""The disk tier's index, which is rebuilt from its tables at start."""
 
-from array import array
+import gc
+import hashlib
+import struct
 from collections.abc import Iterator
+from functools import lru_cache
+from itertools import pairwise, repeat
 
 import numpy
 from numpy.typing import NDArray
 
 from kvferry.core.index.index import Index
 from kvferry.core.index.misses import Misses
-from kvferry.core.index.pages import PageAllocator, Pages
+from kvferry.core.index.pages import OFFSET_SIZE, USED, Pages, no_pages
 from kvferry.core.index.policy import Lru
-from kvferry.core.index.runs import NamespaceIndex
+from kvferry.core.index.runs import UNUSED, NamespaceIndex, Run
+from kvferry.core.index.table import SHARDS, untracked
 from kvferry.core.ledger import Ledger
 from kvferry.protocol.keys import KEY_SIZE
-from kvferry.tiers.files import ENTRY, Entries, Files
+from kvferry.tiers.recovery import Recovered, recover
+from kvferry.tiers.tables import ENTRY, SECTOR, Entries, Integers, Tables
 
-_NO_PARENT = bytes(KEY_SIZE)
-Integers = NDArray[numpy.int64]
+_DIGEST = struct.Struct("<QQQ")  # The start of the host's digest, the model's tag, and the slot size.
+
+
+@lru_cache(maxsize=256)
+def model_tag(model: str) -> int:
+    """What stands for a model's name in the tables."""
+    return int.from_bytes(hashlib.sha256(model.encode()).digest()[:8], "little")
 
 
 class Catalogue(Index):
-    """An index whose pages are slots on disk. A shelf's name is 8 bytes of its namespace and 8 of its model's tag."""
+    """An index whose pages are slots on disk, and whose models are known only by their tags."""
 
-    def __init__(self, files: Files, ledger: Ledger, policy: Lru, misses: Misses) -> None:
+    def __init__(self, tables: Tables, ledger: Ledger, policy: Lru, misses: Misses) -> None:
         super().__init__("disk", ledger, policy, misses)
-        self._checksums: dict[int, NDArray[numpy.uint64]] = {}  # by slot size, then by slot
+        self._checksums: dict[int, NDArray[numpy.uint64]] = {}  # By slot size, then by slot.
         self._serial = 1
-        self._restore(files)
+        if recovered := recover(tables):
+            collecting = gc.isenabled()
+            gc.disable()  # It would pass over the new lists again and again, and find nothing.
+            try:
+                self._restore(recovered)
+            finally:
+                if collecting:
+                    gc.enable()
 
-    def shelf_named(self, name: bytes, slot_size: int) -> NamespaceIndex:
-        return self.namespace(name + slot_size.to_bytes(8, "little"), slot_size, name[8:].hex())
+    @property
+    def limit(self) -> int:
+        """The offset beyond which no slot is handed out. It is below the capacity while the file system is full."""
+        return self._allocator.limit
+
+    @limit.setter
+    def limit(self, offset: int) -> None:
+        self._allocator.limit = offset
+
+    def namespace_for(self, host: NamespaceIndex) -> NamespaceIndex:
+        """The disk's counterpart of a namespace of the host pool."""
+        slot_size = -(-host.page_size // SECTOR) * SECTOR
+        return self._namespace(int.from_bytes(host.digest[:8], "little"), model_tag(host.model), slot_size)
+
+    def clear_tag(self, tag: int | None) -> int:
+        return self.clear(None if tag is None else str(tag))
 
     def checksums(self, slot_size: int) -> NDArray[numpy.uint64]:
+        """The checksums of the pages in the slots of one size, by slot number."""
         if slot_size not in self._checksums:
             self._checksums[slot_size] = numpy.zeros(self.capacity // slot_size, numpy.uint64)
         return self._checksums[slot_size]
 
-    def new_entries(self, shelf: NamespaceIndex, keys: bytes, parents: bytes) -> Entries:
-        """All but the checksums. Serials rise, so the tables keep the order in which blocks came."""
+    def new_entries(self, namespace: NamespaceIndex, keys: bytes, parents: bytes) -> Entries:
+        """Table entries that lack only their checksums. Serials rise, so they keep the order in which blocks came."""
         entries = numpy.zeros(len(keys) // KEY_SIZE, ENTRY)
         entries["key"], entries["parent"] = numpy.frombuffer(keys, "V16"), numpy.frombuffer(parents, "V16")
-        entries["shelf"] = numpy.frombuffer(shelf.digest, "<u8", 2)
+        entries["namespace"], entries["model"], _ = _DIGEST.unpack(namespace.digest)
         entries["serial"] = numpy.arange(self._serial, self._serial + len(entries))
         self._serial += len(entries)
         return entries
 
-    def forget(self, shelf: NamespaceIndex, keys: bytes) -> Pages:
-        """Stop finding the leading run of `keys`, and return its slots. They are reused when they are evicted."""
-        slots = array("q")
-        while (match := shelf.match(keys, len(slots))) and match.run.ready:
-            run = self._used_part(match)
+    def forget(self, namespace: NamespaceIndex, keys: bytes) -> Pages:
+        """Stop finding the leading ready blocks of `keys`, and return their slots, which are reused when evicted."""
+        slots = no_pages()
+        while (match := namespace.match(keys, len(slots))) and match.run.ready:
+            run = self._cut_after(match)
             if match.start:
-                shelf.cut(run, match.start)
-            shelf.runs.remove(run.keys)
+                self._tree.cut(run, match.start)
+            namespace.runs.remove(run.keys)
             run.keys, run.ready = b"", False
-            slots += run.pages
+            slots += run.pages()
         return slots
 
-    def _restore(self, files: Files) -> None:
-        tables = {size: files.read_table(size) for size in files.slot_sizes}
-        if not any(len(offsets) for offsets, _ in tables.values()):
-            return
-        offsets, entries = (numpy.concatenate(column) for column in zip(*tables.values(), strict=True))
-        sizes = numpy.repeat(list(tables), [len(table[0]) for table in tables.values()])
-        kept = _sound(offsets, sizes, entries)
-        offsets, sizes, entries = offsets[kept], sizes[kept], entries.take(kept)
-        self._serial = int(numpy.where(entries["serial"] < 1 << 62, entries["serial"], 0).max(initial=0)) + 1
-        for size in tables:
-            self.checksums(size)[offsets[sizes == size] // size] = entries["checksum"][sizes == size]
+    def _namespace(self, start: int, tag: int, slot_size: int) -> NamespaceIndex:
+        return self.namespace(_DIGEST.pack(start, tag, slot_size), slot_size, str(tag))
 
-        self._allocator = PageAllocator(0)  # so that each claim gets just the slots that it is given
-        for run in _runs(sizes, entries):
-            size, head = int(sizes[run.start]), entries[run.start]
-            self._allocator.give(size, array("q", offsets[run].tobytes()))
-            shelf, parent = self.shelf_named(head["shelf"].tobytes(), size), head["parent"].tobytes()
-            claim = self.reserve(shelf, entries["key"][run].tobytes(), b"" if parent == _NO_PARENT else parent, "disk")
-            self.commit(claim)
-            self.release(claim)
-        starts = numpy.append(0, numpy.sort(offsets + sizes))
-        ends = numpy.append(numpy.sort(offsets), self.capacity)
-        for hole in numpy.flatnonzero(starts < ends):
-            self._allocator.add(int(starts[hole]), int(ends[hole]))
+    def _restore(self, disk: Recovered) -> None:
+        """Fill the empty index in bulk. Reserving each run in turn would take half a minute for a million."""
+        namespaces = [NamespaceIndex(_DIGEST.pack(*name), name[2], str(name[1])) for name in disk.namespaces]
+        self._namespaces.update({namespace.digest: namespace for namespace in namespaces})
+        self._serial = disk.last_serial + 1
+        is_leaf = numpy.bincount(disk.parents + 1, minlength=len(disk.parents) + 1)[1:] == 0
+        runs = _make_runs(disk, namespaces, is_leaf)
+        self._tree.by_number += runs.tolist()
+
+        run_of_block = numpy.repeat(numpy.arange(len(runs)), disk.lengths)
+        namespace_of_block = disk.namespace_of[run_of_block]
+        first_bytes = disk.keys.view(numpy.uint8)[::KEY_SIZE]
+        for shard, blocks in _groups(namespace_of_block * SHARDS + first_bytes):
+            table = namespaces[shard // SHARDS].runs.shards[shard % SHARDS]
+            table.update(zip(disk.keys.take(blocks).tolist(), runs.take(run_of_block[blocks]).tolist(), strict=True))
+
+        sizes, size_of_namespace = numpy.unique([one.page_size for one in namespaces], return_inverse=True)
+        for which, blocks in _groups(size_of_namespace[namespace_of_block]):
+            size = int(sizes[which])
+            self._restore_slots(size, disk.offsets[blocks] // size, run_of_block[blocks] + 1, disk.checksums[blocks])
+
+        leaves = runs[is_leaf]
+        for _, positions in _groups(disk.namespace_of[is_leaf]):
+            self._policy.offer_unused(leaves[positions].tolist())
+
+    def _restore_slots(self, size: int, numbers: Integers, owners: Integers, checksums: NDArray[numpy.uint64]) -> None:
+        slots = self._allocator.slots(size)
+        numpy.frombuffer(slots.states, numpy.uint8)[numbers] = ord(USED)
+        numpy.asarray(slots.owners)[numbers] = owners
+        slots.used += len(numbers)
+        self._allocator.free -= len(numbers) * size
+        self.checksums(size)[numbers] = checksums
+        token = self._ledger.reserve("disk", {self.tier: len(numbers) * size})
+        assert token is not None
+        self._ledger.keep(token)
 
 
-def _sound(offsets: Integers, sizes: Integers, entries: Entries) -> Integers:
-    """The positions, oldest first, of the entries that overlap no earlier slot and are the newest for their key."""
-    order = numpy.argsort(offsets, kind="stable")
-    reached = numpy.maximum.accumulate((offsets + sizes)[order])
-    order = order[numpy.append(True, offsets[order][1:] >= reached[:-1])]
-    order = order[numpy.argsort(entries["serial"][order], kind="stable")]
-    keys = numpy.ascontiguousarray(entries["key"]).view("<u8").reshape(-1, 2)
-    names = (keys[:, 0] ^ keys[:, 1] * numpy.uint64(0x9E3779B97F4A7C15) ^ entries["shelf"][:, 0])[order]
-    ranked = numpy.sort(names)
-    repeated = numpy.flatnonzero(numpy.isin(names, ranked[1:][ranked[1:] == ranked[:-1]]))
-    newest = dict(zip(names[repeated].tolist(), repeated.tolist(), strict=True))
-    return numpy.delete(order, numpy.setdiff1d(repeated, list(newest.values())))
+def _make_runs(
+    disk: Recovered, namespaces: list[NamespaceIndex], is_leaf: NDArray[numpy.bool_]
+) -> NDArray[numpy.object_]:
+    """The runs, numbered from 1 and linked to their parents. The leaves are marked as queued."""
+    keys, offsets = disk.keys.tobytes(), disk.offsets.tobytes()
+    bounds = numpy.append(0, numpy.cumsum(disk.lengths))
+    made = map(
+        Run,
+        map(namespaces.__getitem__, disk.namespace_of.data),
+        range(1, len(disk.lengths) + 1),
+        [keys[start:stop] for start, stop in pairwise((bounds * KEY_SIZE).data)],
+        [offsets[start:stop] for start, stop in pairwise((bounds * OFFSET_SIZE).data)],
+        repeat(UNUSED),
+        repeat(True),
+        (is_leaf.astype(numpy.int64) << UNUSED.kind).data,
+    )
+    runs = numpy.fromiter(made, object, len(disk.lengths))
+    linked = numpy.flatnonzero(disk.parents >= 0)
+    for run, parent in zip(runs[linked].tolist(), runs[disk.parents[linked]].tolist(), strict=True):
+        run.parent = parent
+        if parent.children is None:
+            parent.children = untracked({run: None})
+        else:
+            parent.children[run] = None
+    return runs
 
 
-def _runs(sizes: Integers, entries: Entries) -> Iterator[slice]:
-    words = entries.view("<u8").reshape(-1, 8)  # key, parent and shelf are two words each
-    follows = (words[1:, 2:4] == words[:-1, 0:2]).all(1) & (words[1:, 4:6] == words[:-1, 4:6]).all(1)
-    breaks = (numpy.flatnonzero(~follows | (sizes[1:] != sizes[:-1])) + 1).tolist()
-    return map(slice, [0, *breaks], [*breaks, len(entries)])
+def _groups(labels: Integers) -> Iterator[tuple[int, Integers]]:
+    """Each label that occurs, with the positions that have it, in order."""
+    # Narrow integers are sorted by radix, which is several times as fast.
+    order = numpy.argsort(labels.astype(numpy.min_scalar_type(labels.max())), kind="stable")
+    for positions in numpy.split(order, numpy.flatnonzero(numpy.diff(labels[order])) + 1):
+        yield int(labels[positions[0]]), positions

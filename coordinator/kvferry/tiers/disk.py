@@ -1,30 +1,47 @@
 """The disk tier. Nothing on disk is trusted, so no order of writes has to survive a crash."""
 
-import hashlib
 import mmap
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 import numpy
 
-from kvferry.core.index.index import WriteReservation
+from kvferry.core.index.index import ReadPin, WriteReservation
 from kvferry.core.index.pages import Pages
 from kvferry.core.index.policy import Lru
 from kvferry.core.index.runs import NamespaceIndex
 from kvferry.core.ledger import Ledger
 from kvferry.core.tier import Cleared, Counted, Flushed
+from kvferry.errors import ConfigError
 from kvferry.protocol.keys import KEY_SIZE, split
 from kvferry.tiers.base import ThreadedTier, TierContext, checksum
-from kvferry.tiers.catalogue import Catalogue
-from kvferry.tiers.files import ENTRY, SECTOR, Entries, Files
+from kvferry.tiers.catalogue import Catalogue, model_tag
+from kvferry.tiers.disk_health import DiskHealth
+from kvferry.tiers.files import NO_ROOM, DiskFull, Files, Truncated
+from kvferry.tiers.tables import ENTRY, SECTOR, Entries
+from kvferry.units import Size
 
-_TABLES = "tables"  # one thread writes them all, so a clear comes after every entry that it must strike out
+T = TypeVar("T")
+
+_TABLES = "tables"  # One thread writes them all, so a clear comes after every entry that it must erase.
+_CHECK_INTERVAL = 0.5  # Seconds between checks that the files are in place, and that a full disk is still full.
+_WRITE_ATTEMPTS = 3  # A write that finds the disk full starts again in the room that there is.
 
 
-@lru_cache(maxsize=256)
-def _model_tag(model: str) -> bytes:
-    return hashlib.sha256(model.encode()).digest()[:8]
+@dataclass(slots=True)
+class _Write:
+    """The arguments of `DiskTier.write`."""
+
+    namespace: NamespaceIndex
+    keys: bytes
+    pages: Pages
+    parent: bytes
+    then: Counted
+    attempts: int = 0
 
 
 class DiskTier(ThreadedTier):
@@ -36,121 +53,244 @@ class DiskTier(ThreadedTier):
         super().__init__(context)
         self._files = Files(folders, size)
         ledger.add_pool(self.name, self._files.capacity)
-        self.index = Catalogue(self._files, ledger, policy, context.misses)
+        try:
+            self.index = Catalogue(self._files.tables, ledger, policy, context.misses)
+        except OSError as error:
+            self._files.close()
+            raise ConfigError(f"cannot read disk.path: {error}") from None
+        self._health = DiskHealth()
+        self._replacements = 0  # The last value of `Files.replacements` that the index has caught up with.
+        self._next_check = 0.0
+        self._checking = self._collecting = self._closed = False
 
-    def holds(self, shelf: NamespaceIndex, keys: bytes) -> int:
-        return self.index.lookup(self._shelf(shelf), keys)
+    @property
+    def available(self) -> bool:
+        return super().available and not self._health.outage
 
-    def read(self, shelf: NamespaceIndex, keys: bytes, pages: Pages, then: Counted) -> None:
-        hold = self.index.pin(self._shelf(shelf), keys[: len(pages) * KEY_SIZE])
-        slots, size = hold.pages, hold.namespace.page_size
+    @property
+    def problem(self) -> str | None:
+        return super().problem or self._health.problem
+
+    def holds(self, namespace: NamespaceIndex, keys: bytes) -> int:
+        return self.index.lookup(self.index.namespace_for(namespace), keys)
+
+    def read(self, namespace: NamespaceIndex, keys: bytes, pages: Pages, then: Counted) -> None:
+        pin = self.index.pin(self.index.namespace_for(namespace), keys[: len(pages) * KEY_SIZE])
+        slots, size = pin.pages, pin.namespace.page_size
+        pages = pages[: len(slots)]
         expected = self.index.checksums(size)[numpy.array(slots, numpy.int64) // size].tolist()
 
-        def fetch() -> tuple[int, OSError | None]:
+        def fetch() -> tuple[int, Exception | None]:
             failure = None
             try:
-                self._transfer(shelf, pages[: len(slots)], slots, write=False)
-            except OSError as error:  # the pages before it may be good all the same
+                self._read_pages(namespace, pages, slots)
+            except (OSError, Truncated) as error:  # The pages before the failure may be good all the same.
                 failure = error
-            found = zip(self._checksums(shelf, keys, pages), expected, strict=False)
+            found = zip(self._checksums(namespace, keys, pages), expected, strict=True)
             return next((at for at, (ours, theirs) in enumerate(found) if ours != theirs), len(slots)), failure
 
-        def fetched(outcome: tuple[int, OSError | None] | Exception) -> None:
-            good, failure = (0, outcome) if isinstance(outcome, Exception) else outcome
-            if good < len(slots):
-                self._report_error(failure or "a page failed its checksum")
-                self._condemn(hold.namespace, keys[good * KEY_SIZE :])
-            self.index.release(hold)
-            then(good)
-
-        self._run(next(self._read_threads), fetch, fetched)
+        self._run(next(self._read_threads), fetch, partial(self._on_read, pin, keys, then))
 
     def write(
-        self, shelf: NamespaceIndex, keys: bytes, pages: Pages, parent: bytes, since: float, then: Counted
+        self, namespace: NamespaceIndex, keys: bytes, pages: Pages, parent: bytes, stored_at: float, then: Counted
     ) -> None:
-        claim = self.index.reserve(self._shelf(shelf), keys, parent, "write-behind")
-        if not claim.pages:
-            self.index.release(claim)
-            then(0)
-            return
-        gaps = [slice(gap.start * KEY_SIZE, gap.stop * KEY_SIZE) for gap in claim.gaps]
-        missing, parents = (b"".join(row[gap] for gap in gaps) for row in (keys, parent.rjust(KEY_SIZE, b"\0") + keys))
-        entries = self.index.new_entries(claim.namespace, missing, parents)
-        sources = [pages[position] for gap in claim.gaps for position in gap]
-
-        def put() -> None:
-            entries["checksum"] = self._checksums(shelf, missing, sources)
-            self._transfer(shelf, sources, claim.pages, write=True)
-
-        self._run(next(self._write_threads), put, partial(self._written, claim, entries, then))
+        self._start_write(_Write(namespace, keys, pages, parent, then))
 
     def clear(self, model: str | None, then: Cleared) -> None:
-        self.index.clear(model and _model_tag(model).hex())
-        while self.index.collect():
-            pass
+        tag = None if model is None else model_tag(model)
+        blocks = self.index.clear_tag(tag)
+        self._collect_soon()
 
-        def strike_out() -> None:
-            for size in list(self._files.slot_sizes):
-                offsets, entries = self._files.read_table(size)
-                if model:
-                    offsets = offsets[entries["shelf"][:, 1] == int.from_bytes(_model_tag(model), "little")]
-                self._files.write_table(size, offsets, numpy.zeros(len(offsets), ENTRY))
-            self._files.sync()
+        def cleared(erased: int | Exception) -> None:
+            then(erased if isinstance(erased, Exception) else max(blocks, erased))
 
-        self._run(_TABLES, strike_out, then)
+        self._repair(partial(self._files.clear, tag), cleared)
 
     def flush(self, then: Flushed) -> None:
-        self._run(_TABLES, self._files.sync, then)
+        def synced(failure: Exception | None) -> None:
+            if failure:
+                self._report_error(failure)
+            reason = self._health.take_flush_failure()
+            then(OSError(reason) if reason else failure)
+
+        self._check()
+        self._run(_TABLES, self._files.sync, synced)
+
+    def tick(self) -> None:
+        self._collect_soon()
+        if not self._checking and time.monotonic() >= self._next_check:
+            self._check()
 
     def close(self) -> None:
+        self._closed = True
         super().close()
+        if self.overdue:  # The disk hangs, and the threads that wait for it still use the files.
+            return
+        with suppress(OSError, ConfigError):
+            self._files.repair()  # This is the last chance to finish a clear.
         with suppress(OSError):
             self._files.sync()
         self._files.close()
 
-    def _shelf(self, shelf: NamespaceIndex) -> NamespaceIndex:
-        slot_size = -(-shelf.page_size // SECTOR) * SECTOR
-        return self.index.shelf_named(shelf.digest[:8] + _model_tag(shelf.model), slot_size)
+    def _on_read(
+        self, pin: ReadPin, keys: bytes, then: Counted, outcome: tuple[int, Exception | None] | Exception
+    ) -> None:
+        good, failure = (0, outcome) if isinstance(outcome, Exception) else outcome
+        if good < len(pin.pages):
+            self._report_error(failure or "a page failed its checksum")
+            rest = keys[good * KEY_SIZE :]
+            if failure is None or isinstance(failure, Truncated) or self._health.read_failed(rest[:KEY_SIZE], failure):
+                self._drop_damaged(pin.namespace, rest)
+        elif good:
+            self._health.read_succeeded(split(keys[: good * KEY_SIZE]))
+        self.index.release(pin)
+        self._collect_soon()
+        then(good)
 
-    def _checksums(self, shelf: NamespaceIndex, keys: bytes, pages: Sequence[int]) -> list[int]:
-        pairs = zip(split(keys[: len(pages) * KEY_SIZE]), pages, strict=True)
-        return [checksum(shelf.digest + key, self._page(shelf, page)) for key, page in pairs]
-
-    def _transfer(self, shelf: NamespaceIndex, pages: Sequence[int], slots: Pages, *, write: bool) -> None:
-        views = [self._page(shelf, page) for page in pages]
-        padding = -shelf.page_size % SECTOR
-        if not padding or not pages:
-            self._files.transfer(slots, views, write=write)
-            return
-        # Direct I/O takes whole, aligned sectors only.
-        size = shelf.page_size + padding
-        bounce = memoryview(mmap.mmap(-1, size * len(pages), mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
-        padded = [bounce[start : start + size] for start in range(0, len(bounce), size)]
-        for view, slot in zip(views, padded, strict=True) if write else ():
-            slot[:-padding] = view
-        try:
-            self._files.transfer(slots, padded, write=write)
-        finally:
-            for view, slot in () if write else zip(views, padded, strict=True):
-                view[:] = slot[:-padding]
-
-    def _written(self, claim: WriteReservation, entries: Entries, then: Counted, failure: Exception | None) -> None:
-        size, written = claim.namespace.page_size, not failure and not claim.namespace.cleared
-        if failure:
-            self._report_error(failure)
-        if written:
-            self.index.checksums(size)[numpy.array(claim.pages, numpy.int64) // size] = entries["checksum"]
-            self.index.commit(claim)
-            self._update(partial(self._files.write_table, size, claim.pages, entries))
-        self.index.release(claim)
-        then(len(entries) if written else 0)
-
-    def _condemn(self, shelf: NamespaceIndex, keys: bytes) -> None:
+    def _drop_damaged(self, namespace: NamespaceIndex, keys: bytes) -> None:
         """Damage seldom stops at one page, so the rest of the prompt goes too, and storing it again repairs it all."""
-        slots = self.index.forget(shelf, keys)
+        slots = self.index.forget(namespace, keys)
         self.context.counters["corrupt_blocks"] += len(slots)
         self.context.misses.note(keys, "corrupt")
-        self._update(partial(self._files.write_table, shelf.page_size, slots, numpy.zeros(len(slots), ENTRY)))
+        self._write_entries(namespace, slots, numpy.zeros(len(slots), ENTRY))
 
-    def _update(self, work: Callable[[], None]) -> None:
-        self._run(_TABLES, work, lambda failure: self._report_error(failure) if failure else None)
+    def _start_write(self, write: _Write) -> None:
+        namespace = self.index.namespace_for(write.namespace)
+        keys = b"" if write.namespace.cleared else write.keys
+        reservation = self.index.reserve(namespace, keys, write.parent, "write-behind")
+        if not reservation.pages:
+            self.index.release(reservation)
+            self._collect_soon()
+            self.context.post(partial(write.then, 0))
+            return
+        gaps = [slice(gap.start * KEY_SIZE, gap.stop * KEY_SIZE) for gap in reservation.gaps]
+        parents = write.parent.rjust(KEY_SIZE, b"\0") + keys
+        missing = b"".join(keys[gap] for gap in gaps)
+        entries = self.index.new_entries(namespace, missing, b"".join(parents[gap] for gap in gaps))
+        sources = [write.pages[position] for gap in reservation.gaps for position in gap]
+
+        def put() -> None:
+            entries["checksum"] = self._checksums(write.namespace, missing, sources)
+            self._write_pages(write.namespace, sources, reservation.pages)
+
+        write.attempts += 1
+        self._run(next(self._write_threads), put, partial(self._on_written, write, reservation, entries))
+
+    def _on_written(
+        self, write: _Write, reservation: WriteReservation, entries: Entries, failure: Exception | None
+    ) -> None:
+        namespace = reservation.namespace
+        written = not failure and not namespace.cleared
+        if written:
+            numbers = numpy.array(reservation.pages, numpy.int64) // namespace.page_size
+            self.index.checksums(namespace.page_size)[numbers] = entries["checksum"]
+            self.index.commit(reservation)
+            self._health.write_succeeded()
+            self._write_entries(namespace, reservation.pages, entries)
+        self.index.release(reservation)
+        self._collect_soon()
+        if failure:
+            self._report_error(failure)
+        if isinstance(failure, DiskFull):
+            self.index.limit = min(self.index.limit, failure.offset)
+            self._health.full = (
+                f"{failure}, so only {Size(self.index.limit)} of {Size(self.index.capacity)} is in use; "
+                "free some space, or lower disk.size"
+            )
+            if write.attempts < _WRITE_ATTEMPTS and not namespace.cleared and not self._closed:
+                self._start_write(write)
+                return
+        if failure:
+            self._health.write_lost(f"a write failed: {failure}")
+        write.then(len(entries) if written else 0)
+
+    def _write_entries(self, namespace: NamespaceIndex, slots: Pages, entries: Entries) -> None:
+        def ended(failure: Exception | None) -> None:
+            if failure is None:
+                return
+            self._report_error(failure)
+            self._health.write_lost(f"a write failed: {failure}")
+            # Forgotten blocks are written again by their next store. On a full disk that would fail again, so
+            # there they are served until the coordinator stops.
+            if not (isinstance(failure, OSError) and failure.errno in NO_ROOM):
+                for key in entries["key"].tolist()[::-1]:
+                    self.index.forget(namespace, key)
+
+        if slots and not self._closed:
+            offsets = numpy.array(slots, numpy.int64)
+            self._run(_TABLES, partial(self._files.tables.write, namespace.page_size, offsets, entries), ended)
+
+    def _check(self) -> None:
+        """Find out whether the files are in place, and whether a full disk has room again."""
+        limit = self.index.limit
+
+        def check() -> bool:
+            self._files.repair()
+            return limit < self._files.capacity and self._files.has_room_at(limit)
+
+        def checked(has_room: bool | Exception) -> None:
+            self._checking, self._next_check = False, time.monotonic() + _CHECK_INTERVAL
+            if has_room is True and limit == self.index.limit:
+                self.index.limit, self._health.full = self.index.capacity, None
+
+        self._checking = True
+        self._repair(check, checked)
+
+    def _repair(self, work: Callable[[], T], then: Callable[[T | Exception], object]) -> None:
+        """Do work that calls `Files.repair`. The tier is unavailable from when such work fails until some succeeds."""
+
+        def ended(outcome: T | Exception) -> None:
+            outage = str(outcome) if isinstance(outcome, Exception) else None
+            if outage and outage != self._health.outage:
+                self._report_error(outage)
+            self._health.outage = outage
+            if self._replacements != self._files.replacements:
+                self._replacements = self._files.replacements
+                self._report_error(reason := "its files were deleted or replaced, so it has started afresh")
+                if self.index.clear():
+                    self._health.write_lost(reason)
+                self._collect_soon()
+            then(outcome)
+
+        self._run(_TABLES, work, ended)
+
+    def _collect_soon(self) -> None:
+        """Do the index's deferred work in steps, between the core's other events."""
+
+        def step() -> None:
+            self._collecting = False
+            self.index.collect()
+            self._collect_soon()
+
+        if self.index.has_deferred_work and not self._collecting and not self._closed:
+            self._collecting = True
+            self.context.post(step)
+
+    def _checksums(self, namespace: NamespaceIndex, keys: bytes, pages: Sequence[int]) -> list[int]:
+        pairs = zip(split(keys[: len(pages) * KEY_SIZE]), pages, strict=True)
+        return [checksum(namespace.digest + key, self._page(namespace, page)) for key, page in pairs]
+
+    def _read_pages(self, namespace: NamespaceIndex, pages: Sequence[int], slots: Pages) -> None:
+        views = [self._page(namespace, page) for page in pages]
+        padded = _padded_buffers(namespace.page_size, len(pages))
+        try:
+            self._files.read(slots, padded or views)
+        finally:
+            for view, buffer in zip(views, padded, strict=False):
+                view[:] = buffer[: len(view)]
+
+    def _write_pages(self, namespace: NamespaceIndex, pages: Sequence[int], slots: Pages) -> None:
+        views = [self._page(namespace, page) for page in pages]
+        padded = _padded_buffers(namespace.page_size, len(pages))
+        for view, buffer in zip(views, padded, strict=False):
+            buffer[: len(view)] = view
+        self._files.write(slots, padded or views)
+
+
+def _padded_buffers(page_size: int, count: int) -> list[memoryview]:
+    """Buffers to copy pages through, because direct I/O takes only whole, aligned sectors. Empty if the pages are."""
+    if page_size % SECTOR == 0 or not count:
+        return []
+    size = page_size + -page_size % SECTOR
+    memory = memoryview(mmap.mmap(-1, size * count, mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
+    return [memory[start : start + size] for start in range(0, len(memory), size)]

@@ -2,171 +2,197 @@
 
 import errno
 import os
-import re
+import resource
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from itertools import pairwise
+from contextlib import ExitStack, suppress
 from pathlib import Path
-
-import numpy
-from filelock import FileLock, Timeout
-from numpy.typing import NDArray
+from typing import NamedTuple
 
 from kvferry.errors import ConfigError
+from kvferry.tiers.folder import Folder
+from kvferry.tiers.tables import SECTOR, Tables
 
-VERSION = 1
-SECTOR = 4096
 STRIPE = 4 << 20
-ENTRY = numpy.dtype([("key", "V16"), ("parent", "V16"), ("shelf", "<u8", 2), ("checksum", "<u8"), ("serial", "<u8")])
-Entries = NDArray[numpy.void]
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
-_NAME = re.compile(r"kvferry-v(\d+)-(?:(\d+of\d+)\.data|([1-9]\d*)\.table|.*)")
 _MAX_BUFFERS = os.sysconf("SC_IOV_MAX")
 
 
-class Files:
-    """One range of bytes striped over the folders, and in the first, a table of slots for each slot size.
+class DiskFull(Exception):
+    """The file system has no room for the byte at `offset` of the striped range."""
 
-    Files are opened for each operation, so one that is deleted is simply made again.
+    def __init__(self, path: Path, offset: int) -> None:
+        super().__init__(f"there is no more room for {path}")
+        self.offset = offset
+
+
+class Truncated(Exception):
+    """A data file ends before a page that its table lists."""
+
+
+class _Request(NamedTuple):
+    """Buffers that are contiguous in one file, from `start` to `end` of the striped range."""
+
+    start: int
+    end: int
+    buffers: list[memoryview]
+
+
+class Files:
+    """One range of bytes that is striped over the folders, and the tables in the first folder.
+
+    Any thread may call `read` and `write`. The other methods, and `tables`, are for one thread at a time.
     """
 
-    def __init__(self, folders: Sequence[str], size: int) -> None:
+    def __init__(self, paths: Sequence[str], size: int) -> None:
         """Take ownership of the folders, and cut the files down to `size` if they were made for more."""
-        self.capacity = max(size - size // 32 - 4 * SECTOR, 0) // SECTOR * SECTOR  # the rest is for the tables
-        self._folders = [Path(folder).expanduser().absolute() for folder in folders]
-        self._data = [f / f"kvferry-v{VERSION}-{n}of{len(folders)}.data" for n, f in enumerate(self._folders, 1)]
-        with ExitStack() as locks:
+        self.capacity = max(size - size // 32 - 4 * SECTOR, 0) // SECTOR * SECTOR  # The rest is for the tables.
+        self.replacements = 0  # How often the files turned out to be gone for good, with all that was in them.
+        self._folders = [Folder(path, number, len(paths)) for number, path in enumerate(paths, 1)]
+        self.tables = Tables(self._folders[0], self.capacity)
+        self._attached = False
+        self._cleared: set[int | None] = set()  # The tags of all the models that were cleared. None stands for all.
+        self._unfinished_clears: set[int | None] = set()
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
             try:
-                for data in self._data:
-                    _check(data)
-                for folder in self._folders:
-                    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                    locks.enter_context(FileLock(folder / "kvferry.lock", timeout=0, mode=0o600))
-                self._flags = [direct_flag(data) for data in self._data]
-                self.slot_sizes = set(self._fit_tables())
-                self._fit_data()
-            except Timeout as error:
-                folder = Path(error.lock_file).parent
-                raise ConfigError(f"another coordinator owns {folder}, or disk.path names it twice") from None
+                self._attach(create=True)
             except OSError as error:
                 raise ConfigError(f"cannot use disk.path: {error}") from None
-            self._locks = locks.pop_all()
+            on_failure.pop_all()
 
-    def transfer(self, offsets: Sequence[int], buffers: Sequence[memoryview], *, write: bool) -> None:
-        """Read or write aligned buffers, with one request for each stretch that is contiguous in a file."""
-        for stripe, position, size, parts in self._requests(offsets, buffers):
-            flags = os.O_WRONLY | os.O_CREAT if write else os.O_RDONLY
-            with _opened(self._data[stripe], flags | self._flags[stripe]) as fd:
-                moved = (os.pwritev if write else os.preadv)(fd, parts, position)
-            if moved < size:
-                raise OSError(f"{self._data[stripe]} " + ("has no more room" if write else "is cut short"))
+    def read(self, offsets: Sequence[int], buffers: Sequence[memoryview]) -> None:
+        """Fill aligned buffers from their offsets."""
+        for start, end, pieces in _requests(offsets, buffers):
+            number, position = self._locate(start)
+            folder = self._folders[number]
+            with folder.open(folder.data, os.O_RDONLY | self._direct_flags[number]) as fd:
+                # A short count may hide an error further on, so only the file's length can show that it is cut.
+                if os.preadv(fd, pieces, position) < end - start:
+                    if os.fstat(fd).st_size < position + end - start:
+                        raise Truncated(f"{folder.path / folder.data} is cut short")
+                    raise OSError(errno.EIO, os.strerror(errno.EIO))
 
-    def read_table(self, slot_size: int) -> tuple[NDArray[numpy.int64], Entries]:
-        """The slots that are in use, as offsets, and their entries."""
-        offsets, found = [numpy.zeros(0, numpy.int64)], [numpy.zeros(0, ENTRY)]
-        with suppress(FileNotFoundError), self._table(slot_size).open("rb") as table:
-            first = 0
-            while data := table.read(ENTRY.itemsize << 18):
-                entries = numpy.frombuffer(data, ENTRY, len(data) // ENTRY.itemsize)
-                used = numpy.flatnonzero(entries["serial"])
-                offsets.append((first + used) * slot_size)
-                found.append(entries.take(used))
-                first += len(entries)
-        return numpy.concatenate(offsets), numpy.concatenate(found)
+    def write(self, offsets: Sequence[int], buffers: Sequence[memoryview]) -> None:
+        """Write aligned buffers at their offsets."""
+        for start, end, pieces in _requests(offsets, buffers):
+            number, position = self._locate(start)
+            folder, written = self._folders[number], 0
+            try:
+                with folder.open(folder.data, os.O_WRONLY | self._direct_flags[number]) as fd:
+                    written = os.pwritev(fd, pieces, position)
+            except OSError as error:
+                if error.errno not in NO_ROOM:
+                    raise
+            if written < end - start:
+                raise DiskFull(folder.path / folder.data, start + written)
 
-    def write_table(self, slot_size: int, offsets: Sequence[int] | NDArray[numpy.int64], entries: Entries) -> None:
-        """Enter slots, and strike out the slots of other sizes that they overlap. For one thread at a time."""
-        self.slot_sizes.add(slot_size)
-        breaks = [0, *(numpy.flatnonzero(numpy.diff(offsets) != slot_size) + 1), len(offsets)]
-        for size in self.slot_sizes if len(offsets) else ():
-            with _opened(self._table(size), os.O_WRONLY | os.O_CREAT) as fd:
-                for start, stop in pairwise(breaks):
-                    first = int(offsets[start]) // size
-                    beyond = min(-(-(int(offsets[stop - 1]) + slot_size) // size), self.capacity // size)
-                    data = (entries[start:stop] if size == slot_size else numpy.zeros(beyond - first, ENTRY)).tobytes()
-                    if os.pwrite(fd, data, first * ENTRY.itemsize) < len(data):
-                        raise OSError(f"{self._table(size)} has no more room")
+    def has_room_at(self, offset: int) -> bool:
+        """Whether every data file can grow by a stripe from `offset` on. It allocates that room to find out."""
+        file_size_limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+        end = min(offset + STRIPE * len(self._folders), self.capacity)
+        for number, folder in enumerate(self._folders):
+            first, last = self._length(number, offset), self._length(number, end)
+            if 0 <= file_size_limit < last:
+                return False
+            try:
+                with folder.open(folder.data, os.O_RDWR) as fd:
+                    if first < last:
+                        os.posix_fallocate(fd, first, last - first)
+            except OSError:
+                return False
+        return True
+
+    def clear(self, model: int | None) -> int:
+        """Durably erase one model's entries, or all, and count the model's. If this fails, `repair` finishes it."""
+        self._cleared.add(model)
+        self._unfinished_clears.add(model)
+        try:
+            return self.repair().get(model, 0)
+        except (OSError, ConfigError):
+            with suppress(OSError):  # A folder that has only moved can still be reached, and may return after we exit.
+                self.tables.erase(model)
+            raise
+
+    def repair(self) -> dict[int | None, int]:
+        """Make sure that the files are in place and that every clear has reached them, or raise the reason why not.
+
+        Files that are gone for good are made again. Returns how many entries it erased, by model.
+        """
+        replaced = [folder.was_replaced() for folder in self._folders]
+        if any(replaced) or not self._attached:
+            self._attached = False
+            self.replacements += 1
+            self._unfinished_clears |= self._cleared  # The folder that is there now may have missed any of them.
+            self._attach(create=False)
+        for folder in self._folders:
+            folder.lock()
+        erased = {model: self.tables.erase(model) for model in self._unfinished_clears}
+        if erased and self._folders[0].was_replaced():
+            raise OSError(f"the files in {self._folders[0].path} were replaced during a clear")
+        self._unfinished_clears.clear()
+        return erased
 
     def sync(self) -> None:
-        for path in *self._data, *map(self._table, self.slot_sizes), *self._folders:
-            with suppress(FileNotFoundError), _opened(path.resolve(), os.O_RDONLY) as fd:
-                os.fsync(fd)
+        self.tables.sync()
+        for folder in self._folders:
+            folder.sync(folder.data)
+            folder.sync()
 
     def close(self) -> None:
-        self._locks.close()
+        for folder in self._folders:
+            folder.close()
 
-    def _table(self, slot_size: int) -> Path:
-        return self._folders[0] / f"kvferry-v{VERSION}-{slot_size}.table"
-
-    def _fit_tables(self) -> Iterator[int]:
-        for path in self._folders[0].iterdir():
-            if (name := _NAME.fullmatch(path.name)) and name[3] and int(name[3]) % SECTOR == 0:
-                _shorten(path, self.capacity // int(name[3]) * ENTRY.itemsize)
-                yield int(name[3])
-
-    def _fit_data(self) -> None:
-        rounds, rest = divmod(self.capacity, STRIPE * len(self._data))
-        for number, data in enumerate(self._data):
-            _shorten(data, rounds * STRIPE + min(max(rest - number * STRIPE, 0), STRIPE))
-
-    def _requests(
-        self, offsets: Sequence[int], buffers: Sequence[memoryview]
-    ) -> Iterator[tuple[int, int, int, list[memoryview]]]:
-        parts: list[memoryview] = []
-        start = end = 0
-        for offset, buffer in zip(offsets, buffers, strict=True):
-            while buffer:
-                if parts and (offset != end or offset % STRIPE == 0 or len(parts) == _MAX_BUFFERS):
-                    yield *self._locate(start), end - start, parts
-                    parts = []
-                start, room = start if parts else offset, STRIPE - offset % STRIPE
-                parts.append(buffer[:room])
-                offset = end = offset + len(parts[-1])
-                buffer = buffer[room:]
-        if parts:
-            yield *self._locate(start), end - start, parts
+    def _attach(self, *, create: bool) -> None:
+        for folder in self._folders:
+            folder.refuse_foreign_files()
+        for folder in self._folders:
+            if create:
+                folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            folder.lock()
+        if not create and not self._folders[0].in_place:
+            with suppress(OSError):  # Later clears will not reach the former folder, which may still come back.
+                self.tables.erase(None)
+        for number, folder in enumerate(self._folders):
+            folder.attach()
+            folder.shorten(folder.data, self._length(number, self.capacity))
+        self._direct_flags = [direct_flag(folder.path / folder.data) for folder in self._folders]
+        self.tables.attach()
+        self._attached = True
 
     def _locate(self, offset: int) -> tuple[int, int]:
-        round_, stripe = divmod(offset // STRIPE, len(self._data))
-        return stripe, round_ * STRIPE + offset % STRIPE
+        """The number of the folder that has an offset of the striped range, and the position in its data file."""
+        rounds, number = divmod(offset // STRIPE, len(self._folders))
+        return number, rounds * STRIPE + offset % STRIPE
+
+    def _length(self, number: int, end: int) -> int:
+        """How many of the first `end` bytes of the striped range are in one folder's data file."""
+        rounds, rest = divmod(end, STRIPE * len(self._folders))
+        return rounds * STRIPE + min(max(rest - number * STRIPE, 0), STRIPE)
 
 
-def _check(data: Path) -> None:
-    """Refuse a folder that holds another format or another stripe, before anything in it is touched."""
-    for path in data.parent.iterdir() if data.parent.exists() else ():
-        name = _NAME.fullmatch(path.name)
-        if name and int(name[1]) != VERSION:
-            raise ConfigError(
-                f"{path} is of disk format {name[1]} but this kvferry reads format {VERSION}; "
-                "upgrade kvferry, or choose another disk.path"
-            )
-        if name and name[2] and path != data:
-            raise ConfigError(
-                f"{path} was written as stripe {name[2].replace('of', ' of ')}; give disk.path the same folders in the "
-                "same order, or delete their kvferry-* files to start afresh"
-            )
+def _requests(offsets: Sequence[int], buffers: Sequence[memoryview]) -> Iterator[_Request]:
+    pieces: list[memoryview] = []
+    start = end = 0
+    for offset, buffer in zip(offsets, buffers, strict=True):
+        while buffer:
+            if pieces and (offset != end or offset % STRIPE == 0 or len(pieces) == _MAX_BUFFERS):
+                yield _Request(start, end, pieces)
+                pieces = []
+            start, room = start if pieces else offset, STRIPE - offset % STRIPE
+            pieces.append(buffer[:room])
+            offset = end = offset + len(pieces[-1])
+            buffer = buffer[room:]
+    if pieces:
+        yield _Request(start, end, pieces)
 
 
-@contextmanager
-def _opened(path: Path, flags: int) -> Iterator[int]:
-    fd = os.open(path, flags | os.O_NOFOLLOW, 0o600)
+def direct_flag(path: Path) -> int:
+    """`O_DIRECT` if the file system allows it for this file, which is made if it is missing, and otherwise 0."""
     try:
-        yield fd
-    finally:
-        os.close(fd)
-
-
-def direct_flag(data: Path) -> int:
-    try:
-        with _opened(data, os.O_WRONLY | os.O_CREAT | os.O_DIRECT):
-            return os.O_DIRECT
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT | os.O_NOFOLLOW, 0o600))
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise
         return 0
-
-
-def _shorten(path: Path, size: int) -> None:
-    with _opened(path, os.O_WRONLY | os.O_CREAT) as fd:
-        if os.fstat(fd).st_size > size:
-            os.ftruncate(fd, size)
+    return os.O_DIRECT

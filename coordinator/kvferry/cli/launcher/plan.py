@@ -23,20 +23,22 @@ class DryTier:
 
     def switch(self, page_size: int) -> None:
         """From now on, serve the model whose blocks take this many units."""
-        self._shelf = self.index.namespace(b"%d" % page_size, page_size, "")
+        self._namespace = self.index.namespace(b"%d" % page_size, page_size, "")
 
     def lookup(self, keys: Keys) -> int:
-        return self.index.lookup(self._shelf, keys.packed)
+        return self.index.lookup(self._namespace, keys.packed)
 
     def load(self, keys: Keys) -> int:
-        hold = self.index.pin(self._shelf, keys.packed)
-        self.index.release(hold)
-        return len(hold.pages)
+        pin = self.index.pin(self._namespace, keys.packed)
+        self.index.release(pin)
+        return len(pin.pages)
 
     def store(self, keys: Keys) -> None:
-        claim = self.index.reserve(self._shelf, keys.packed, keys.parent, "")
-        self.index.commit(claim)
-        self.index.release(claim)
+        reservation = self.index.reserve(self._namespace, keys.packed, keys.parent, "")
+        self.index.commit(reservation)
+        self.index.release(reservation)
+        while self.index.has_deferred_work:
+            self.index.collect()
 
 
 # Serves prompts from a tier, and yields how many blocks of each it did not have to compute.

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from kvferry.core.index.odds import AGES, STRAY, Odds, kind_of
 from kvferry.core.index.runs import UNUSED, Stamp, shared_prefix
+from kvferry.core.index.table import untracked
 from kvferry.protocol.keys import KEY_SIZE
 
 _PRINT_SIZE = 4  # bytes kept of an evicted key; a false match misleads the policy, never a lookup
@@ -48,9 +49,11 @@ class History:
         self.now = 0
         self.odds = Odds()
         self._capacity = capacity
-        self._recent: OrderedDict[int, Visit] = OrderedDict()  # by tick, those of which LRU would hold something
-        self._older: OrderedDict[int, Visit] = OrderedDict()
-        self._evicted: dict[bytes, Visit] = {}  # by the first print of what is evicted
+        self._recent: OrderedDict[int, Visit] = untracked(
+            OrderedDict()
+        )  # by tick, those of which LRU would hold something
+        self._older: OrderedDict[int, Visit] = untracked(OrderedDict())
+        self._evicted: dict[bytes, Visit] = untracked({})  # by the first print of what is evicted
         self._print_bytes = self._held_bytes = self._held_blocks = self._at_risk = 0
         self._lead = 0.0  # bytes hit, less LRU's, plus allowances
         self._lru_hit = self._lru_evicted = 0.0
@@ -62,7 +65,7 @@ class History:
         self._price = worth
         return (self._at_risk + size) * self._lru_hit <= self._lead * (self._lru_hit + self._lru_evicted)
 
-    def bury(self, visit: Visit, keys: bytes) -> None:
+    def note_evicted(self, visit: Visit, keys: bytes) -> None:
         """Remember the keys that are evicted from the end of what is cached of `visit`."""
         if self._remembers(visit):
             self._set_evicted(visit, _prints(keys) + visit.evicted)

@@ -1,153 +1,89 @@
-"""Which blocks one tier holds, where, and which go next. No socket, thread or clock is inside.
+"""Which blocks one tier holds, and in which pages. No socket, thread or clock is inside.
 
-claim ──▶ pending ── commit ──▶ ready ── evicted, or cleared and unpinned ──▶ free
-             │
-          abandon ──▶ quarantined ── release ──▶ free
+reserve ──▶ pending ── commit ──▶ ready ── evicted, or cleared and collected ──▶ free
+               │
+            abandon ──▶ quarantined ── release ──▶ free
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from kvferry.core.index.evictor import Evictor
 from kvferry.core.index.misses import Misses
 from kvferry.core.index.pages import PageAllocator, Pages, no_pages
 from kvferry.core.index.policy import Lru, Use
 from kvferry.core.index.runs import Match, NamespaceIndex, Run, Stamp
+from kvferry.core.index.tree import RunTree
 from kvferry.core.ledger import Ledger, Token
-from kvferry.protocol.keys import KEY_SIZE
+from kvferry.protocol.keys import KEY_SIZE, split
+
+_MIN_NAMESPACES = 16  # Empty namespaces are kept while there are fewer than this many in all.
 
 
 @dataclass(slots=True, eq=False)
 class ReadPin:
-    """Pins, for as long as a transfer lasts. `Index.release` ends it."""
+    """Keeps pages from being evicted while a transfer reads them. `Index.release` ends it."""
 
     namespace: NamespaceIndex
     runs: list[Run] = field(default_factory=list)
-    pages: Pages = field(default_factory=no_pages)  # to read, or for a claim, to write
+    pages: Pages = field(default_factory=no_pages)  # The pages to read, or for a reservation, to write.
 
 
 @dataclass(slots=True, eq=False)
 class WriteReservation(ReadPin):
-    """A store's hold: the runs that it found, and pending runs for the blocks that it must copy."""
+    """Pins the runs that a store found, and the pending runs for the blocks that it must copy.
 
-    gaps: list[range] = field(default_factory=list)  # the positions in the prompt that `pages` are for
-    fresh: list[Run] = field(default_factory=list)
-    awaited: list[Run] = field(default_factory=list)  # pending under other claims
+    A pending run is never cut or joined, so a caller can wait on it.
+    """
+
+    gaps: list[range] = field(default_factory=list)  # The positions in the prompt that `pages` are for.
+    fresh: list[Run] = field(default_factory=list)  # Its own pending runs.
+    awaited: list[Run] = field(default_factory=list)  # Runs that are pending under other reservations.
     token: Token | None = None
-    reach: int = 0  # how many leading blocks its pins cover
+    reach: int = 0  # How many leading blocks its pins cover.
 
 
 class Index:
-    """The contents of the ledger's pool named `tier`, which it has to itself. Keys are packed."""
+    """The contents of the ledger's pool named `tier`, which it has to itself. Keys are packed into one string."""
 
     def __init__(self, tier: str, ledger: Ledger, policy: Lru, misses: Misses | None = None) -> None:
-        self._misses = misses
-        self._namespaces: dict[bytes, NamespaceIndex] = {}
         self.tier = tier
         self.capacity = ledger.free(tier)
         self.pins = 0
-        self.evicted_blocks = 0
-        self._withdrawn: list[Run] = []  # Leaves that a clear took from the policy, for `collect` to look at.
+        self._namespaces: dict[bytes, NamespaceIndex] = {}
         self._ledger = ledger
         self._policy = policy
-        self._allocator = PageAllocator(ledger.free(tier))
-        policy.start(ledger.free(tier))
-
-    def __del__(self) -> None:
-        for namespace in self._namespaces.values():
-            namespace.runs.clear()  # a namespace and its runs make a cycle that the garbage collector cannot see
+        self._allocator = PageAllocator(self.capacity)
+        self._tree = RunTree(self._allocator)
+        self._evictor = Evictor(tier, ledger, self._tree, self._allocator, policy, misses)
+        policy.start(self.capacity)
 
     @property
     def blocks(self) -> int:
         return sum(len(namespace.runs) for namespace in self._namespaces.values())
 
+    @property
+    def evicted_blocks(self) -> int:
+        return self._evictor.evicted_blocks
+
+    def models(self) -> set[str]:
+        """The models that have blocks here."""
+        return {namespace.model for namespace in self._namespaces.values() if any(namespace.runs.shards)}
+
     def namespace(self, digest: bytes, page_size: int, model: str) -> NamespaceIndex:
-        """The namespace's namespace. Ask anew for each operation: an empty or cleared one is replaced."""
+        """The index of one namespace. Ask anew for each operation, because an empty or cleared one is replaced."""
         if digest not in self._namespaces:
-            self._namespaces = {name: namespace for name, namespace in self._namespaces.items() if namespace.runs}
+            if len(self._namespaces) >= _MIN_NAMESPACES:
+                for empty in [one for one in self._namespaces.values() if not any(one.runs.shards)]:
+                    self._evictor.discard_keys(self._namespaces.pop(empty.digest))
             self._namespaces[digest] = NamespaceIndex(digest, page_size, model)
         return self._namespaces[digest]
 
     def lookup(self, namespace: NamespaceIndex, keys: bytes) -> int:
         """How many leading blocks are ready."""
         return sum(stop - start for _, start, stop in namespace.ready_prefix(keys))
-
-    def pin(self, namespace: NamespaceIndex, keys: bytes) -> ReadPin:
-        """Hold the leading ready blocks for reading."""
-        hold = ReadPin(namespace)
-        for match in namespace.ready_prefix(keys):
-            hold.pages += match.run.pages[match.start : match.stop]
-            self._hold(hold, self._used_part(match))
-        self._policy.use(hold.runs, Use.LOAD)
-        return hold
-
-    def pin_more(self, hold: ReadPin, keys: bytes) -> Pages:
-        """Add the leading ready blocks to a hold, without counting that as a use, and return their pages."""
-        pages = no_pages()
-        for run, start, stop in hold.namespace.ready_prefix(keys):
-            pages += run.pages[start:stop]
-            self._hold(hold, run)
-        return pages
-
-    def reserve(self, namespace: NamespaceIndex, keys: bytes, parent: bytes, owner: str) -> WriteReservation:
-        """Find pages for the blocks that are neither cached nor on their way, as far as eviction makes room.
-
-        `parent` is the key before the first, if there is one.
-        """
-        claim = WriteReservation(namespace)
-        if before := namespace.match(parent):
-            self._hold(claim, self._used_part(before))
-        position, total = 0, len(keys) // KEY_SIZE
-        while position < total:
-            if match := namespace.match(keys, position):
-                run = self._used_part(match)
-                if claim.runs and not (run.parent and run.parent.pages):
-                    self._adopt(claim.runs[-1], run)
-                self._hold(claim, run)
-                if not match.run.ready and match.run not in claim.fresh:
-                    claim.awaited.append(match.run)
-                position = claim.reach = position + match.stop - match.start
-                continue
-            rest = keys[position * KEY_SIZE :]
-            wanted = namespace.runs.absent_prefix(rest)
-            pages = self._allocate(namespace.page_size, wanted)
-            if pages:
-                for start, stop, stamp in self._policy.recall(namespace, rest[: len(pages) * KEY_SIZE]):
-                    self._add_pending(claim, rest[start * KEY_SIZE : stop * KEY_SIZE], pages[start:stop], stamp)
-                claim.reach = position + len(pages)
-                claim.gaps.append(range(position, claim.reach))
-            position = position + wanted if len(pages) == wanted else total
-        if claim.pages:
-            claim.token = self._ledger.reserve(owner, {self.tier: len(claim.pages) * namespace.page_size})
-        self._policy.use(claim.runs, Use.EXTEND if before else Use.STRAY if parent else Use.STORE)
-        return claim
-
-    def commit(self, claim: WriteReservation, stored_at: float = -math.inf) -> None:
-        """Make a claim's blocks visible: every rank has written them. Does nothing after `abandon`."""
-        if claim.token and self._ledger.keep(claim.token):
-            claim.token = None
-            for run in claim.fresh:
-                run.ready, run.stored_at = True, stored_at
-
-    def abandon(self, claim: WriteReservation) -> None:
-        """Give up on a claim's blocks, so that others can store them. Its pages are in quarantine until `release`."""
-        if claim.token and self._ledger.release(claim.token, drained=False):
-            for run in claim.fresh:
-                claim.namespace.runs.remove(run.keys)
-                run.keys, run.pages = b"", no_pages()
-
-    def release(self, hold: ReadPin) -> None:
-        """End a hold: no copy touches its pages any more. A claim that was not committed is given up."""
-        if isinstance(hold, WriteReservation) and hold.token:
-            self.abandon(hold)
-            self._ledger.confirm_drained(hold.token)
-            self._allocator.give(hold.namespace.page_size, hold.pages)
-            hold.token = None
-        self.pins -= len(hold.runs)
-        for run in hold.runs:
-            run.pins -= 1
-        while hold.runs:
-            self._settle(hold.runs.pop())
 
     def prefix(self, namespace: NamespaceIndex, key: bytes) -> tuple[bytes, float]:
         """The keys of the ready chain that ends with `key`, and the earliest time at which one of them was stored."""
@@ -162,114 +98,168 @@ class Index:
             stored_at = min(stored_at, run.stored_at)
         return b"".join(reversed(pieces)), stored_at
 
-    def models(self) -> set[str]:
-        """The models that have blocks here."""
-        return {namespace.model for namespace in self._namespaces.values() if namespace.runs}
+    def pin(self, namespace: NamespaceIndex, keys: bytes) -> ReadPin:
+        """Pin the leading ready blocks for reading."""
+        pin = ReadPin(namespace)
+        for match in namespace.ready_prefix(keys):
+            pin.pages += match.run.pages(match.start, match.stop)
+            self._pin_run(pin, self._cut_after(match))
+        self._policy.use(pin.runs, Use.LOAD)
+        return pin
+
+    def pin_more(self, pin: ReadPin, keys: bytes) -> Pages:
+        """Add the leading ready blocks to a pin, without counting that as a use, and return their pages."""
+        pages = no_pages()
+        for run, start, stop in pin.namespace.ready_prefix(keys):
+            pages += run.pages(start, stop)
+            self._pin_run(pin, run)
+        return pages
+
+    def reserve(self, namespace: NamespaceIndex, keys: bytes, parent: bytes, owner: str) -> WriteReservation:
+        """Find pages for the blocks that are neither cached nor pending, as far as eviction makes room.
+
+        `parent` is the key before the first, if there is one.
+        """
+        reservation = WriteReservation(namespace)
+        if before := namespace.match(parent):
+            self._pin_run(reservation, self._cut_after(before))
+        position, total = 0, len(keys) // KEY_SIZE
+        while position < total:
+            if match := namespace.match(keys, position):
+                run = self._cut_after(match)
+                if reservation.runs and not (run.parent and run.parent.offsets):
+                    self._adopt(reservation.runs[-1], run)
+                self._pin_run(reservation, run)
+                if not match.run.ready and match.run not in reservation.fresh:
+                    reservation.awaited.append(match.run)
+                position = reservation.reach = position + match.stop - match.start
+                continue
+            rest = keys[position * KEY_SIZE :]
+            wanted = namespace.runs.absent_prefix(rest)
+            pages = self._evictor.make_room(namespace.page_size, wanted)
+            if pages:
+                for start, stop, stamp in self._policy.recall(namespace, rest[: len(pages) * KEY_SIZE]):
+                    self._add_pending(reservation, rest[start * KEY_SIZE : stop * KEY_SIZE], pages[start:stop], stamp)
+                reservation.reach = position + len(pages)
+                reservation.gaps.append(range(position, reservation.reach))
+            position = position + wanted if len(pages) == wanted else total
+        if reservation.pages:
+            reservation.token = self._ledger.reserve(owner, {self.tier: len(reservation.pages) * namespace.page_size})
+        self._policy.use(reservation.runs, Use.EXTEND if before else Use.STRAY if parent else Use.STORE)
+        return reservation
+
+    def commit(self, reservation: WriteReservation, stored_at: float = -math.inf) -> None:
+        """Make a reservation's blocks visible, because every rank has written them. Does nothing after `abandon`."""
+        if reservation.token and self._ledger.keep(reservation.token):
+            reservation.token = None
+            for run in reservation.fresh:
+                run.ready, run.stored_at = True, stored_at
+
+    def abandon(self, reservation: WriteReservation) -> None:
+        """Give up on a reservation, so that others can store its blocks. Its pages are quarantined until `release`."""
+        if reservation.token and self._ledger.release(reservation.token, drained=False):
+            for run in reservation.fresh:
+                reservation.namespace.runs.remove(run.keys)
+                run.truncate(0)
+
+    def release(self, pin: ReadPin) -> None:
+        """End a pin, once no copy touches its pages any more. A reservation that was not committed is given up."""
+        if isinstance(pin, WriteReservation) and pin.token:
+            self.abandon(pin)
+            self._ledger.confirm_drained(pin.token)
+            self._allocator.give(pin.namespace.page_size, pin.pages)
+            pin.token = None
+        self.pins -= len(pin.runs)
+        for run in pin.runs:
+            run.pins -= 1
+        while pin.runs:
+            self._evictor.settle(pin.runs.pop())
 
     def clear(self, model: str | None = None) -> int:
-        """Forget one model's blocks, or all, and return how many there were. `collect` frees their pages."""
+        """Forget one model's blocks, or all, and return how many there were.
+
+        `collect` frees their pages, and `release` those that are pinned.
+        """
         blocks = 0
         for namespace in [one for one in self._namespaces.values() if model in (None, one.model)]:
             del self._namespaces[namespace.digest]
             blocks += len(namespace.runs)
             namespace.cleared = True
-            namespace.runs.clear()
-        self._withdrawn += self._policy.withdraw()
+            self._evictor.discard_keys(namespace)
+            self._evictor.discard_runs(namespace)
         return blocks
 
     @property
     def has_deferred_work(self) -> bool:
-        return bool(self._withdrawn)
+        """Whether `collect` has anything to do. Any call that changes the index may make this true."""
+        return self._evictor.has_deferred_work
 
     def collect(self) -> bool:
-        """Do one short step of the work that was put off, and say whether more is left."""
-        for _ in range(min(len(self._withdrawn), 64)):
-            run = self._withdrawn.pop()
-            if run.pages:
-                self._settle(run)
+        """Do a millisecond or two of the work that was put off, and say whether more is left."""
+        self._evictor.collect()
         return self.has_deferred_work
 
     def check(self) -> None:
-        """Assert that the structure is sound. It takes time in proportion to the number of blocks."""
-        runs = {run: None for namespace in self._namespaces.values() for _, run in namespace.runs.items()}
-        spans = sorted((page, page + run.namespace.page_size) for run in runs for page in run.pages)
-        assert all(end <= start for (_, end), (start, _) in pairwise([(0, 0), *spans, (self.capacity, 0)]))
-        assert sum(end - start for start, end in spans) <= self.capacity - self._ledger.free(self.tier)
-        assert sum(run.pins for run in runs) <= self.pins
+        """Assert that the structure is sound. This is for tests: it visits every block."""
+        runs = list(self._tree)
+        assert sum(run.pins for run in runs) == self.pins, "the runs' pins do not add up"
+        for run in runs:
+            self._check_run(run)
+        for namespace in self._namespaces.values():
+            for shard in filter(None, namespace.runs.shards):
+                assert all(run.number and key in run.keys for key, run in shard.items()), "a key outlived its block"
 
-    def _used_part(self, match: Match) -> Run:
-        """The matched run, less any end that the prompt does not share: that must age on its own."""
+        spans = sorted((page, page + run.namespace.page_size) for run in runs for page in run.pages())
+        for (_, end), (start, _) in pairwise([(0, 0), *spans, (self.capacity, 0)]):
+            assert end <= start, f"two pages overlap at {start}, or one lies outside the pool"
+        sizes: Counter[bool] = Counter()
+        for run in runs:
+            pending = not run.ready and bool(run.keys)
+            assert run.pins or not pending, "a pending run is not pinned"
+            sizes[pending] += run.blocks * run.namespace.page_size
+        account = self._ledger.snapshot().pools[self.tier]
+        assert (account.cached, account.reserved) == (sizes[False], sizes[True]), "the ledger and the runs disagree"
+        assert account.free == self._allocator.free, "the ledger and the allocator disagree"
+
+    def _check_run(self, run: Run) -> None:
+        namespace = run.namespace
+        assert self._tree.by_number[run.number] is run
+        assert run.pins >= 0
+        assert run.parent is None or (run.parent.number and run in (run.parent.children or ())), "a run is orphaned"
+        assert all(child.parent is run for child in run.children or ()), "a run lists another's child"
+        for page in run.pages():
+            assert self._allocator.owners(page, page + namespace.page_size) == {run.number: [page]}, "a wrong owner"
+        if namespace.cleared:
+            assert run.pins or run.children or self.has_deferred_work, "a cleared run was never freed"
+        else:
+            assert len(run.keys) in (0, run.blocks * KEY_SIZE)
+            assert run.pins or run.children or (run.offsets and run.queued), "a leaf can never be evicted"
+            assert all(map(namespace.runs.get, split(run.keys))), "a block cannot be found by its key"
+
+    def _cut_after(self, match: Match) -> Run:
+        """The matched run, less any end that the prompt does not share, which must age on its own."""
         run = match.run
-        return run.namespace.cut(run, match.stop) if run.ready and match.stop < len(run.pages) else run
+        return self._tree.cut(run, match.stop) if run.ready and match.stop < run.blocks else run
 
-    def _hold(self, hold: ReadPin, run: Run) -> None:
+    def _pin_run(self, pin: ReadPin, run: Run) -> None:
         run.pins += 1
         self.pins += 1
-        hold.runs.append(run)
+        pin.runs.append(run)
 
     def _adopt(self, parent: Run, stray: Run) -> None:
         """Put a run whose prefix was missing or abandoned under that prefix, which can then no longer go before it."""
         ancestor: Run | None = parent
         while ancestor and ancestor is not stray:
             ancestor = ancestor.parent
-        if ancestor is None:  # keys given out of order must not make a cycle
-            abandoned, stray.parent = stray.parent, parent
-            parent.children += 1
+        if ancestor is None:  # Keys that are given out of order must not make a cycle.
+            abandoned = stray.parent
+            self._tree.set_parent(stray, parent)
             if abandoned:
-                abandoned.children -= 1
-                self._settle(abandoned)
+                self._evictor.settle(abandoned)
 
-    def _add_pending(self, claim: WriteReservation, keys: bytes, pages: Pages, stamp: Stamp) -> None:
-        parent = claim.runs[-1] if claim.runs else None
-        if parent:
-            parent.children += 1
-        run = Run(claim.namespace, keys, pages, parent, stamp)
-        claim.namespace.runs.enter(keys, run)
-        claim.fresh.append(run)
-        claim.pages += pages
-        self._hold(claim, run)
-
-    def _allocate(self, page_size: int, wanted: int) -> Pages:
-        pages = self._allocator.take(page_size, wanted)
-        while len(pages) < wanted and self._evict((wanted - len(pages)) * page_size):
-            pages += self._allocator.take(page_size, wanted - len(pages))
-        return pages
-
-    def _evict(self, size: int) -> bool:
-        """Free up to about `size` bytes from the end of the leaf that the policy picks. False if there is none."""
-        if self._withdrawn:
-            self.collect()
-            return True
-        run = self._policy.victim(size)
-        if run is None:
-            return False
-        blocks = min(-(-size // run.namespace.page_size), len(run.pages))
-        self.evicted_blocks += blocks
-        self._policy.evicted(run, blocks)
-        self._trim(run, blocks)
-        self._settle(run)
-        return True
-
-    def _trim(self, run: Run, blocks: int) -> None:
-        kept, namespace = len(run.pages) - blocks, run.namespace
-        if self._misses:
-            self._misses.note(run.keys[kept * KEY_SIZE :], "cleared" if namespace.cleared else "evicted")
-        if not namespace.cleared:
-            namespace.runs.remove(run.keys[kept * KEY_SIZE :])
-        self._allocator.give(namespace.page_size, run.pages[kept:])
-        self._ledger.evict(self.tier, blocks * namespace.page_size)
-        run.keys, run.pages = run.keys[: kept * KEY_SIZE], run.pages[:kept]
-
-    def _settle(self, run: Run) -> None:
-        """Offer `run` for eviction if nothing holds it. If it is empty or cleared, drop it and go on to its parent."""
-        while not run.pins and not run.children:
-            if run.pages and not run.namespace.cleared:
-                self._policy.offer(run.namespace.join(run))
-                return
-            if run.pages:
-                self._trim(run, len(run.pages))
-            parent, run.parent = run.parent, None
-            if parent is None:
-                return
-            parent.children -= 1
-            run = parent
+    def _add_pending(self, reservation: WriteReservation, keys: bytes, pages: Pages, stamp: Stamp) -> None:
+        parent = reservation.runs[-1] if reservation.runs else None
+        run = self._tree.add(reservation.namespace, keys, pages, parent, stamp)
+        reservation.fresh.append(run)
+        reservation.pages += pages
+        self._pin_run(reservation, run)

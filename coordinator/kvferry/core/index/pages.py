@@ -1,7 +1,9 @@
 """Divides a range of bytes into pages of several sizes."""
 
+import mmap
 from array import array
-from collections import defaultdict
+from collections.abc import Iterator
+from itertools import compress
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -9,79 +11,159 @@ if TYPE_CHECKING:
 else:
     Pages = array
 
+OFFSET_SIZE = 8
+
+# The state of a slot. One that is unchecked is free, unless a page of another size overlaps it.
+UNCHECKED, USED, BLOCKED = b"\0", b"\1", b"\2"
+
+_MAX_BLOCKED_STRETCHES = 1000  # How many one call of `take` looks past. The next call goes on from there.
+_LOOK_AHEAD = 1 << 16  # The most slots that count as one such stretch.
+
 
 def no_pages() -> Pages:
     return array("q")
 
 
-class PageAllocator:
-    """Hands out pages as offsets, in bulk.
+class Slots:
+    """The places where a page of one size can lie: slot `n` starts at `n * size`.
 
-    A page that is given back waits for the next taker of its size, so a steady workload only slices arrays. Spare
-    pages are melted into holes, and recut, only when another size runs short. A page starts at a multiple of its size,
-    so whatever has gone before, one size can come to fill the whole range.
+    The two tables are anonymous memory, so they cost nothing until they are written, and never have to grow.
+    """
+
+    def __init__(self, size: int, capacity: int) -> None:
+        count = capacity // size + 1
+        self.size = size
+        self.states = mmap.mmap(-1, count, mmap.MAP_PRIVATE)
+        self.owners = memoryview(mmap.mmap(-1, 4 * count, mmap.MAP_PRIVATE)).cast("I")  # Valid for used slots only.
+        self.used = 0
+        self.first_unchecked = 0  # No slot before this one is unchecked.
+
+    def overlapping(self, start: int, end: int) -> tuple[int, int]:
+        """The first slot that overlaps a range of bytes, and the one after the last."""
+        return start // self.size, min(-(-end // self.size), len(self.states))
+
+    def find(self, state: bytes, first: int, stop: int) -> int:
+        """The first slot from `first` on that is in `state`, or `stop` if none before it is."""
+        found = self.states.find(state, first, stop)
+        return stop if found < 0 else found
+
+    def mark(self, state: bytes, first: int, stop: int) -> None:
+        self.states[first:stop] = state * (stop - first)
+
+
+class PageAllocator:
+    """Hands out pages as offsets, lowest first, and knows who owns each.
+
+    A page starts at a multiple of its size, so whatever has gone before, one size can come to fill the whole range.
+    There is no list of free pages to merge or cut: a byte is free if no used slot of any size covers it.
     """
 
     def __init__(self, capacity: int) -> None:
-        self._spare: defaultdict[int, Pages] = defaultdict(no_pages)
-        self._ends: dict[int, int] = {}  # holes, by start
-        self._starts: dict[int, int] = {}  # the same, by end
-        self._uncut: dict[int, set[int]] = {}  # for each size, the starts of the holes that may still fit it
-        self.add(0, int(capacity))
+        self.capacity = self.free = capacity
+        self.limit = capacity  # No page that ends beyond this offset is handed out.
+        self._slots: dict[int, Slots] = {}
+
+    def slots(self, size: int) -> Slots:
+        if size not in self._slots:
+            self._slots = {slots.size: slots for slots in self._slots.values() if slots.used}
+            self._slots[size] = Slots(size, self.capacity)
+        return self._slots[size]
 
     def take(self, size: int, count: int) -> Pages:
-        """`count` pages, or as many as there are."""
-        spare = self._spare[size]
-        if len(spare) < count:
-            self._cut(size, count)
-        if len(spare) < count:
-            self._melt(keep=size)
-            self._cut(size, count)
-        start = max(len(spare) - count, 0)
-        pages = spare[start:]
-        del spare[start:]
+        """Allocate `count` pages, or as many as can be found quickly."""
+        pages = no_pages()
+        if self.free < size:
+            return pages
+        slots, end, skipped = self.slots(size), self.limit // size, 0
+        while len(pages) < count and slots.first_unchecked < end and skipped < _MAX_BLOCKED_STRETCHES:
+            first = slots.first_unchecked = slots.find(UNCHECKED, slots.first_unchecked, end)
+            if first == end:
+                break
+            stop = self._end_of_free_slots(slots, first, min(first + count - len(pages), end))
+            if stop > first:
+                self._use(slots, first, stop)
+                pages.extend(range(first * size, stop * size, size))
+            else:
+                skipped += 1
         return pages
 
+    def take_exactly(self, size: int, pages: Pages) -> None:
+        """Allocate pages that the caller knows to be free."""
+        for start, end in stretches(size, pages):
+            self._use(self.slots(size), start // size, end // size)
+
     def give(self, size: int, pages: Pages) -> None:
-        self._spare[size].extend(pages)
+        """Free pages."""
+        for start, end in stretches(size, pages):
+            self._slots[size].used -= (end - start) // size
+            self.free += end - start
+            for slots in self._slots.values():
+                first, stop = slots.overlapping(start, end)
+                slots.mark(UNCHECKED, first, stop)
+                if first < slots.first_unchecked:
+                    slots.first_unchecked = first
 
-    def _cut(self, size: int, count: int) -> None:
-        if size not in self._uncut:
-            self._uncut[size] = set(self._ends)
-        spare, uncut = self._spare[size], self._uncut[size]
-        while uncut and len(spare) < count:
-            start = uncut.pop()
-            end = self._ends[start]
-            first = start + -start % size
-            pages = range(first, end - size + 1, size)[: count - len(spare)]
-            if pages:
-                spare.extend(pages)
-                self._close(start)
-                self.add(start, first)
-                self.add(pages[-1] + size, end)
+    def set_owner(self, size: int, pages: Pages, owner: int) -> None:
+        owners = self._slots[size].owners
+        for page in pages:
+            owners[page // size] = owner
 
-    def _melt(self, keep: int) -> None:
-        for size in [size for size in self._spare if size != keep]:
-            for page in self._spare.pop(size):
-                start, end = page, page + size
-                if end in self._ends:
-                    end = self._close(end)
-                if start in self._starts:
-                    start = self._starts[start]
-                    self._close(start)
-                self.add(start, end)
+    def owners(self, start: int, end: int) -> dict[int, list[int]]:
+        """The pages that overlap a range of bytes, by owner. The owner is 0 until it has been set."""
+        found: dict[int, list[int]] = {}
+        for size, slots in self._slots.items():
+            first, stop = slots.overlapping(start, end)
+            for slot in compress(range(first, stop), slots.states[first:stop].replace(BLOCKED, UNCHECKED)):
+                found.setdefault(slots.owners[slot], []).append(slot * size)
+        return found
 
-    def add(self, start: int, end: int) -> None:
-        """Make a hole of a range that touches no other."""
-        if start < end:
-            self._ends[start], self._starts[end] = end, start
-            for size, uncut in self._uncut.items():
-                if end - start >= size:
-                    uncut.add(start)
+    def pages_within(self, size: int, other_size: int, other_pages: Pages) -> Pages:
+        """The pages of `size` that would fit in the place of `other_pages`."""
+        pages = no_pages()
+        for start, end in stretches(other_size, other_pages):
+            pages.extend(range(start + -start % size, min(end, self.limit) - size + 1, size))
+        return pages
 
-    def _close(self, start: int) -> int:
-        end = self._ends.pop(start)
-        del self._starts[end]
-        for uncut in self._uncut.values():
-            uncut.discard(start)
-        return end
+    def beyond_limit(self, size: int, pages: Pages) -> bool:
+        """Whether one of the pages was handed out before the limit fell below it."""
+        return self.limit < self.capacity and max(pages) + size > self.limit
+
+    def _use(self, slots: Slots, first: int, stop: int) -> None:
+        slots.mark(USED, first, stop)
+        slots.owners[first:stop] = memoryview(bytes(4 * (stop - first))).cast("I")
+        slots.used += stop - first
+        self.free -= (stop - first) * slots.size
+
+    def _end_of_free_slots(self, slots: Slots, first: int, stop: int) -> int:
+        """Where the free slots from `first` on end, `stop` at most. If `first` is not free, mark it as blocked."""
+        stop = slots.find(USED, first, stop)
+        for other in self._slots.values():
+            if other is slots:
+                continue
+            other_first, other_stop = other.overlapping(first * slots.size, stop * slots.size)
+            used = other.find(USED, other_first, other_stop)
+            if used < other_stop:
+                stop = min(stop, used * other.size // slots.size)
+            if stop <= first:
+                horizon = min(used + _LOOK_AHEAD, len(other.states))
+                unused = other.find(BLOCKED, used, other.find(UNCHECKED, used, horizon))
+                slots.mark(BLOCKED, *slots.overlapping(used * other.size, unused * other.size))
+                return first
+        return stop
+
+
+def stretches(size: int, pages: Pages) -> Iterator[tuple[int, int]]:
+    """The ranges of bytes that pages cover, lowest first, with neighbours merged."""
+    if not pages:
+        return
+    ordered = sorted(pages)
+    start = end = ordered[0]
+    if ordered[-1] - start == (len(ordered) - 1) * size:
+        end = ordered[-1] + size
+    else:
+        for page in ordered:
+            if page != end:
+                yield start, end
+                start = page
+            end = page + size
+    yield start, end

@@ -1,34 +1,36 @@
 """What to evict first. Each index has a policy object to itself; docs/eviction.md explains the method."""
 
 import heapq
-from collections import defaultdict
 from collections.abc import Iterator
 from enum import Enum, auto
-from itertools import count, groupby
+from itertools import groupby, repeat
 from operator import attrgetter
 
 from kvferry.core.index.history import History, Visit
 from kvferry.core.index.runs import UNUSED, NamespaceIndex, Run, Stamp
+from kvferry.core.index.table import untracked
 from kvferry.protocol.keys import KEY_SIZE
+
+QueueEntry = tuple[int, Run]  # A run, after the tick that its stamp had when it was offered.
+_Queue = list[QueueEntry]  # A heap. Lists compare by their first items, so the least of several has the oldest run.
 
 
 class Use(Enum):
     """Why runs are pinned."""
 
     LOAD = auto()
-    STORE = auto()  # from the start of a prompt
-    EXTEND = auto()  # a store of a slice; the first run is only what it follows
-    STRAY = auto()  # a store of a slice that follows nothing cached
+    STORE = auto()  # A store from the start of a prompt.
+    EXTEND = auto()  # A store of a slice. The first run is only what the slice follows.
+    STRAY = auto()  # A store of a slice that follows nothing cached.
 
 
 class Lru:
     """Least recently used first. The index offers leaves only, so a prompt goes from its end."""
 
     def __init__(self) -> None:
-        self._ticks = count(1)
-        self._offers = count()  # Breaks ties between runs of one age.
-        # For each kind a heap, by age, of every evictable run and of some that no longer are.
-        self._queues: defaultdict[int, list[tuple[int, int, Run]]] = defaultdict(list)
+        self._now = 0
+        # Every evictable run, and some that no longer are, by kind and page size and then by namespace. None is empty.
+        self._queues: dict[tuple[int, int], dict[NamespaceIndex, _Queue]] = {}
 
     def start(self, capacity: int) -> None:
         """The tier holds `capacity` bytes."""
@@ -39,45 +41,85 @@ class Lru:
 
     def use(self, runs: list[Run], use: Use) -> None:
         """A load or a store has pinned `runs`, which are consecutive parts of one prompt."""
-        stamp = Stamp(next(self._ticks))
-        for run in _with_forerunners(runs):
+        self._now += 1
+        stamp = Stamp(self._now)
+        for run in _with_ancestors(runs):
             run.stamp = stamp
+
+    def age(self, run: Run) -> int:
+        """How many ticks ago `run` was last used. It is at least 1."""
+        return self._now - run.stamp.tick + 1
 
     def offer(self, run: Run) -> None:
         """`run` has become evictable."""
         stamp = run.stamp
         if not run.queued >> stamp.kind & 1:
             run.queued |= 1 << stamp.kind
-            heapq.heappush(self._queues[stamp.kind], (stamp.tick, next(self._offers), run))
+            heapq.heappush(self._queue(stamp.kind, run.namespace), (stamp.tick, run))
 
-    def victim(self, size: int) -> Run | None:
-        """The run from whose end to free up to `size` bytes. Offer again what is left of it."""
-        while self._queues:
-            kind = self._choose(size)
-            tick, _, run = heapq.heappop(self._queues[kind])
-            if not self._queues[kind]:
-                del self._queues[kind]
-            run.queued ^= 1 << kind
-            if run.evictable:
-                if run.stamp.tick == tick:
-                    return run
-                self.offer(run)
+    def offer_unused(self, leaves: list[Run]) -> None:
+        """Offer all the leaves of a restored namespace. They are in order, and already marked as queued."""
+        self._queue(UNUSED.kind, leaves[0].namespace).extend(zip(repeat(UNUSED.tick), leaves))
+
+    def victim(self, size: int, page_size: int | None = None) -> Run | None:
+        """The run from whose end to free up to `size` bytes, among those of one `page_size` if that is given.
+
+        Offer again what is left of it.
+        """
+        while oldest := [
+            (kind, min(queues.values()))
+            for (kind, their_size), queues in self._queues.items()
+            if page_size in (None, their_size)
+        ]:
+            kind, queue = self._choose(oldest, size)
+            tick, run = queue[0]
+            if run.evictable and run.stamp.tick == tick:
+                self._pop(kind, queue)
+                return run
+            while queue and not (queue[0][1].evictable and queue[0][1].stamp.tick == queue[0][0]):
+                if (outdated := self._pop(kind, queue)).evictable:
+                    self.offer(outdated)
         return None
 
-    def evicted(self, run: Run, blocks: int) -> None:
-        """The last `blocks` of a victim are about to go."""
-
-    def withdraw(self) -> list[Run]:
-        """Take back every offer."""
-        runs = [run for queue in self._queues.values() for _, _, run in queue]
-        self._queues.clear()
+    def peek(self, count: int, page_size: int | None = None) -> list[Run]:
+        """The next `count` victims, which stay on offer."""
+        runs: list[Run] = []
+        while len(runs) < count and (run := self.victim(0, page_size)):
+            runs.append(run)
         for run in runs:
-            run.queued = 0
+            self.offer(run)
         return runs
 
-    def _choose(self, size: int) -> int:
-        """The kind whose oldest run goes next."""
-        return min([(queue[0][0], kind) for kind, queue in self._queues.items()])[1]
+    def evicted(self, run: Run, blocks: int) -> None:
+        """The last `blocks` of a run are about to go."""
+
+    def withdraw(self, namespace: NamespaceIndex) -> list[list[QueueEntry]]:
+        """Hand over the queues of a namespace that has been cleared."""
+        kinds = [kind for (kind, _), queues in self._queues.items() if namespace in queues]
+        return [self._remove_queue(kind, namespace) for kind in kinds]
+
+    def _queue(self, kind: int, namespace: NamespaceIndex) -> _Queue:
+        queues = self._queues.setdefault((kind, namespace.page_size), {})
+        if namespace not in queues:
+            queues[namespace] = untracked([])
+        return queues[namespace]
+
+    def _remove_queue(self, kind: int, namespace: NamespaceIndex) -> _Queue:
+        queues = self._queues[kind, namespace.page_size]
+        if len(queues) == 1:
+            del self._queues[kind, namespace.page_size]
+        return queues.pop(namespace)
+
+    def _pop(self, kind: int, queue: _Queue) -> Run:
+        _, run = heapq.heappop(queue)
+        run.queued ^= 1 << kind
+        if not queue:
+            self._remove_queue(kind, run.namespace)
+        return run
+
+    def _choose(self, oldest: list[tuple[int, _Queue]], size: int) -> tuple[int, _Queue]:
+        """The kind and the queue whose first run goes next."""
+        return min([(queue[0][0], kind, queue) for kind, queue in oldest])[1:]
 
 
 class Adaptive(Lru):
@@ -93,12 +135,12 @@ class Adaptive(Lru):
         """One request gives its blocks one more turn, in however many loads and stores it comes."""
         if not runs:
             return
-        path = _with_forerunners(runs)
-        last = path[0].parent.stamp if path[0].parent else None
-        assert last is None or isinstance(last, Visit)
+        path = _with_ancestors(runs)
+        before = path[0].parent.stamp if path[0].parent else None
+        last = before if isinstance(before, Visit) else None
         visits: dict[Visit, None] = {}
         for old, group in [(old, list(group)) for old, group in groupby(path, attrgetter("stamp"))]:
-            blocks = sum([len(run.pages) for run in group])
+            blocks = sum([run.blocks for run in group])
             if not isinstance(old, Visit):
                 visit = _visit_for_new(last, group[0].namespace.page_size, use is Use.STRAY)
                 visit.added += blocks
@@ -117,23 +159,24 @@ class Adaptive(Lru):
             for run in group:
                 run.stamp = visit
             visits[visit], last = None, visit
-        for visit in reversed(visits):  # LRU would keep the start of a prompt longest
+        for visit in reversed(visits):  # LRU would keep the start of a prompt longest.
             self._history.record(visit)
+        self._now = self._history.now
 
     def evicted(self, run: Run, blocks: int) -> None:
-        assert isinstance(run.stamp, Visit)
-        self._history.bury(run.stamp, run.keys[-blocks * KEY_SIZE :])
+        if isinstance(run.stamp, Visit):
+            self._history.note_evicted(run.stamp, run.keys[-blocks * KEY_SIZE :])
 
-    def _choose(self, size: int) -> int:
-        worth, now = self._history.odds.worth, self._history.now
-        least, _, kind = min([(worth(kind, now - heap[0][0]), heap[0][0], kind) for kind, heap in self._queues.items()])
-        run = self._queues[kind][0][2]
-        if self._history.affords(min(size, len(run.pages) * run.namespace.page_size), least):
-            return kind
-        return super()._choose(size)
+    def _choose(self, oldest: list[tuple[int, _Queue]], size: int) -> tuple[int, _Queue]:
+        worth, now = self._history.odds.worth, self._now
+        least, _, kind, queue = min([(worth(kind, now - heap[0][0]), heap[0][0], kind, heap) for kind, heap in oldest])
+        _, run = queue[0]
+        if self._history.affords(min(size, run.blocks * run.namespace.page_size), least):
+            return kind, queue
+        return super()._choose(oldest, size)
 
 
-def _with_forerunners(runs: list[Run]) -> list[Run]:
+def _with_ancestors(runs: list[Run]) -> list[Run]:
     """`runs`, after those that lead to the first and share its stamp: whoever uses a slice has what is before it."""
     before: list[Run] = []
     run = runs[0] if runs else None

@@ -1,18 +1,16 @@
 """Runs: blocks that follow each other in a prompt and are cached, used and pinned together."""
 
 import math
-from collections import deque
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgspec
 
-from kvferry.core.index.pages import Pages, no_pages
+from kvferry.core.index.pages import OFFSET_SIZE, Pages
 from kvferry.core.index.table import KeyTable
 from kvferry.protocol.keys import KEY_SIZE
-
-_LONG_RUN = 256  # blocks; a longer run would save little memory, and cost more to cut
 
 
 class Stamp(msgspec.Struct, eq=False, gc=False):
@@ -22,29 +20,45 @@ class Stamp(msgspec.Struct, eq=False, gc=False):
     kind: int = 0
 
 
-UNUSED = Stamp()
+UNUSED = Stamp()  # The stamp of runs that have not been used since this process started.
 
 
 class Run(msgspec.Struct, eq=False, gc=False):
-    """Runs form a tree of prefixes. Only a leaf without pins is evicted, so a pin also holds all before it.
+    """Runs form a tree of prefixes. A run is evicted only after its children, so a pin also protects all before it.
 
     They are hidden from the garbage collector, which would otherwise walk every key: a second, at ten million.
     """
 
     namespace: "NamespaceIndex"
+    number: int  # Its place in the `RunTree`, or 0 once it has been removed.
     keys: bytes
-    pages: Pages
-    parent: "Run | None"
+    offsets: bytes  # Its pages, packed. Unlike an array, a string is hidden from the garbage collector too.
     stamp: Stamp
-    ready: bool = False  # every rank has written its pages
+    ready: bool = False  # Every rank has written its pages.
+    queued: int = 0  # One bit for each kind in whose queue the policy has an entry for it.
+    parent: "Run | None" = None
+    children: "dict[Run, None] | None" = None  # An ordered set. None for a leaf, which saves memory.
     stored_at: float = -math.inf
     pins: int = 0
-    children: int = 0
-    queued: int = 0  # the policy's queues that have an entry for it, one bit a kind
+
+    @property
+    def blocks(self) -> int:
+        return len(self.offsets) // OFFSET_SIZE
 
     @property
     def evictable(self) -> bool:
-        return not self.pins and not self.children and len(self.pages) > 0
+        return not self.pins and not self.children and len(self.offsets) > 0
+
+    def pages(self, start: int = 0, stop: int | None = None) -> Pages:
+        """A slice of its pages. `start` may count from the end."""
+        return array("q", self.offsets[start * OFFSET_SIZE : None if stop is None else stop * OFFSET_SIZE])
+
+    def truncate(self, blocks: int) -> None:
+        self.keys, self.offsets = self.keys[: blocks * KEY_SIZE], self.offsets[: blocks * OFFSET_SIZE]
+
+    def __lt__(self, other: "Run") -> bool:
+        """Runs of one age are evicted in the order of their numbers."""
+        return self.number < other.number
 
 
 class Match(NamedTuple):
@@ -63,7 +77,7 @@ class NamespaceIndex:
     page_size: int
     model: str
     runs: KeyTable[Run] = field(default_factory=KeyTable)
-    cleared: bool = False
+    cleared: bool = False  # Nothing is found in a cleared namespace, even if it is stored afterwards.
 
     def match(self, keys: bytes, first: int = 0) -> Match | None:
         """As much as one run holds of `keys`, from key number `first` on."""
@@ -80,39 +94,11 @@ class NamespaceIndex:
         return Match(run, start // KEY_SIZE, start // KEY_SIZE + shared)
 
     def ready_prefix(self, keys: bytes) -> Iterator[Match]:
+        """The matches that cover the leading ready blocks of `keys`."""
         first = 0
         while (match := self.match(keys, first)) and match.run.ready:
             yield match
             first += match.stop - match.start
-
-    def cut(self, run: Run, blocks: int) -> Run:
-        """Make a ready run's first `blocks` a run of their own, the parent of the rest, and return it.
-
-        Whoever pinned `run` still holds the rest, and so through it the first part.
-        """
-        at = blocks * KEY_SIZE
-        head = Run(self, run.keys[:at], run.pages[:blocks], run.parent, run.stamp, True, run.stored_at, children=1)
-        run.keys, run.pages, run.parent = run.keys[at:], run.pages[blocks:], head
-        self.runs.enter(head.keys, head)
-        return head
-
-    def join(self, leaf: Run) -> Run:
-        """Make one run of an evictable leaf and the short runs that lead only to it, and return that.
-
-        Otherwise a prompt that is stored a block at a time would cost a run for each block.
-        """
-        head, rest = leaf, deque[Run]()
-        while (run := head.parent) and run.stamp is leaf.stamp and run.children == 1 and not run.pins:
-            if not (run.ready and leaf.ready) or len(run.pages) >= _LONG_RUN:
-                break
-            rest.appendleft(head)
-            head = run
-        for run in rest:
-            self.runs.enter(run.keys, head)
-            head.stored_at = min(head.stored_at, run.stored_at)
-            head.keys, head.pages, head.children = head.keys + run.keys, head.pages + run.pages, 0
-            run.keys, run.pages, run.parent, run.children = b"", no_pages(), None, 0
-        return head
 
 
 def shared_prefix(ours: bytes, theirs: bytes, width: int) -> int:
@@ -122,6 +108,6 @@ def shared_prefix(ours: bytes, theirs: bytes, width: int) -> int:
         return high
     while high - low > 1:
         middle = (low + high) // 2
-        part = slice(low * width, middle * width)
-        low, high = (middle, high) if ours[part] == theirs[part] else (low, middle)
+        span = slice(low * width, middle * width)
+        low, high = (middle, high) if ours[span] == theirs[span] else (low, middle)
     return low
