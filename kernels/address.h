@@ -8,10 +8,10 @@
 
 namespace kvferry {
 
-// A contiguous part of every block.
+// A contiguous range of bytes that every block has, such as one layer's K.
 struct Fragment {
     uint64_t address;       // on the device, in block 0
-    uint64_t block_stride;  // bytes from one block's part to the next's
+    uint64_t block_stride;  // bytes from this fragment in one block to the same fragment in the next
     uint64_t size;
     uint64_t offset;  // in the shard; fragments are sorted by it and leave no gaps
 };
@@ -28,38 +28,42 @@ struct Addresses {
     uint64_t fragment_count;
     uint64_t shard_size;
     const int64_t* blocks;  // device block ids
-    const int64_t* shards;  // for each, the pool offset of this rank's shard
+    const int64_t* shards;  // for each block, the pool offset of this rank's shard
 };
 
 // Yields, in order, the spans that cover positions [begin, end).
 class Cursor {
    public:
     Cursor(const Addresses& addresses, uint64_t begin, uint64_t end)
-        : of_(addresses), left_(end - begin), block_(begin / addresses.shard_size) {
-        const uint64_t offset = begin % of_.shard_size;
-        for (uint64_t beyond = of_.fragment_count; beyond - fragment_ > 1;) {
+        : addresses_(addresses), remaining_(end - begin), block_(begin / addresses.shard_size) {
+        // Binary search for the fragment that holds position `begin`.
+        const uint64_t offset = begin % addresses_.shard_size;
+        for (uint64_t beyond = addresses_.fragment_count; beyond - fragment_ > 1;) {
             const uint64_t middle = (fragment_ + beyond) / 2;
-            (of_.fragments[middle].offset <= offset ? fragment_ : beyond) = middle;
+            if (addresses_.fragments[middle].offset <= offset)
+                fragment_ = middle;
+            else
+                beyond = middle;
         }
-        skip_ = offset - of_.fragments[fragment_].offset;
+        skip_ = offset - addresses_.fragments[fragment_].offset;
     }
 
     // The next span; its size is 0 once there is none.
     Span next() {
-        if (left_ == 0) return {0, 0, 0};
-        const Fragment& fragment = of_.fragments[fragment_];
+        if (remaining_ == 0) return {0, 0, 0};
+        const Fragment& fragment = addresses_.fragments[fragment_];
         const uint64_t rest = fragment.size - skip_;
-        const Span span{fragment.address + of_.blocks[block_] * fragment.block_stride + skip_,
-                        of_.shards[block_] + fragment.offset + skip_, rest < left_ ? rest : left_};
-        left_ -= span.size;
+        const Span span{fragment.address + addresses_.blocks[block_] * fragment.block_stride + skip_,
+                        addresses_.shards[block_] + fragment.offset + skip_, rest < remaining_ ? rest : remaining_};
+        remaining_ -= span.size;
         skip_ = 0;
-        if (++fragment_ == of_.fragment_count) fragment_ = 0, ++block_;
+        if (++fragment_ == addresses_.fragment_count) fragment_ = 0, ++block_;
         return span;
     }
 
    private:
-    Addresses of_;
-    uint64_t left_, block_, fragment_ = 0, skip_;
+    Addresses addresses_;
+    uint64_t remaining_, block_, fragment_ = 0, skip_;
 };
 
 }  // namespace kvferry

@@ -20,7 +20,7 @@ class Completions {
     void add(Completion completion) {
         std::unique_lock lock(mutex_);
         waiting_.push_back(std::move(completion));
-        if (waiting_.size() > 1) return;
+        if (waiting_.size() > 1) return;  // The first one has already woken the dispatcher.
         lock.unlock();
         changed_.notify_one();
     }
@@ -33,7 +33,7 @@ class Completions {
         return std::exchange(waiting_, {});
     }
 
-    // Makes `take` return empty-handed once, after all that has been added is taken.
+    // Makes `take` return an empty list once, after everything that has been added is taken.
     void wake() {
         std::lock_guard lock(mutex_);
         woken_ = true;

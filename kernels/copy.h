@@ -11,16 +11,16 @@
 namespace kvferry {
 
 namespace cuda {
-class Mark;
+class ComputeFence;
 }
 
 // A rank's device memory and its mapping of the pool. Python keeps both alive while any stream uses them.
 struct Memory {
-    using Part = std::tuple<uint64_t, uint64_t, uint64_t>;  // address, block stride, size
+    using FragmentSpec = std::tuple<uint64_t, uint64_t, uint64_t>;  // address, block stride, size
 
-    Memory(const std::vector<Part>& parts, uint64_t block_count, uint64_t pool, uint64_t pool_size)
+    Memory(const std::vector<FragmentSpec>& fragment_specs, uint64_t block_count, uint64_t pool, uint64_t pool_size)
         : block_count(block_count), pool(pool), pool_size(pool_size) {
-        for (const auto& [address, block_stride, size] : parts) {
+        for (const auto& [address, block_stride, size] : fragment_specs) {
             if (size == 0) throw std::invalid_argument("a fragment is empty");
             fragments.push_back({address, block_stride, size, shard_size});
             shard_size += size;
@@ -34,9 +34,9 @@ struct Memory {
 
 struct Copy {
     // `shard_offset` is where this rank's shard starts in each of `pages`.
-    Copy(std::shared_ptr<const Memory> of, std::vector<int64_t> block_ids, std::vector<int64_t> pages,
+    Copy(std::shared_ptr<const Memory> rank_memory, std::vector<int64_t> block_ids, std::vector<int64_t> pages,
          uint64_t shard_offset, bool to_host)
-        : memory(std::move(of)), blocks(std::move(block_ids)), shards(std::move(pages)), to_host(to_host) {
+        : memory(std::move(rank_memory)), blocks(std::move(block_ids)), shards(std::move(pages)), to_host(to_host) {
         if (blocks.size() != shards.size()) throw std::invalid_argument("blocks and pages differ in number");
         for (const int64_t block : blocks)
             if (static_cast<uint64_t>(block) >= memory->block_count)
@@ -58,7 +58,8 @@ struct Copy {
     std::shared_ptr<const Memory> memory;
     std::vector<int64_t> blocks, shards;
     bool to_host;
-    std::shared_ptr<cuda::Mark> after;  // the engine's work that must end before the blocks are touched, if any
+    // If set, the copy waits for this work of the engine's before it touches the blocks.
+    std::shared_ptr<cuda::ComputeFence> after;
 };
 
 }  // namespace kvferry

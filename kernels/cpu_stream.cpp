@@ -4,7 +4,8 @@
 
 namespace kvferry {
 
-CpuStream::CpuStream(std::shared_ptr<Crew> crew) : crew_(std::move(crew)), thread_(&CpuStream::serve, this) {}
+CpuStream::CpuStream(std::shared_ptr<CopyThreadPool> copy_threads)
+    : copy_threads_(std::move(copy_threads)), thread_(&CpuStream::serve, this) {}
 
 void CpuStream::close() {
     {
@@ -18,7 +19,7 @@ void CpuStream::close() {
 void CpuStream::enqueue(Work work) {
     std::unique_lock lock(mutex_);
     if (closed_) throw std::runtime_error("the stream is closed");
-    if (auto* callback = std::get_if<Callback>(&work); callback && !busy_) {  // nothing to wait for
+    if (auto* callback = std::get_if<Callback>(&work); callback && !busy_) {  // No earlier work to wait for.
         lock.unlock();
         return callback->completions->add(std::move(callback->completion));
     }
@@ -43,7 +44,7 @@ void CpuStream::serve() {
             if (auto* callback = std::get_if<Callback>(&work))
                 callback->completions->add(std::move(callback->completion));
             else
-                crew_->run(std::get<Copy>(work));
+                copy_threads_->run(std::get<Copy>(work));
         }
     }
 }

@@ -4,13 +4,13 @@
 #include <variant>
 
 #include "completions.h"
-#include "crew.h"
+#include "copy_thread_pool.h"
 
 namespace kvferry {
 
 class CpuStream {
    public:
-    explicit CpuStream(std::shared_ptr<Crew> crew);
+    explicit CpuStream(std::shared_ptr<CopyThreadPool> copy_threads);
     ~CpuStream() { close(); }
 
     void copy(Copy copy) { enqueue(std::move(copy)); }
@@ -33,7 +33,7 @@ class CpuStream {
     void enqueue(Work work);
     void serve();
 
-    std::shared_ptr<Crew> crew_;
+    std::shared_ptr<CopyThreadPool> copy_threads_;
     std::mutex mutex_;
     std::condition_variable changed_;
     std::vector<Work> queue_;

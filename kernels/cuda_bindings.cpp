@@ -6,7 +6,7 @@
 #include "gil.h"
 
 // The kernel's source text goes into the module as it is built, so it cannot differ from what the host code included.
-#define EMBED(symbol, file)                                                                            \
+#define EMBED(symbol, file)                                                                         \
     asm(".pushsection .rodata\n" #symbol ": .incbin \"kernels/" file "\"\n.byte 0\n.popsection\n"); \
     extern "C" __attribute__((visibility("hidden"))) const char symbol[]
 EMBED(kvferry_address_h, "address.h");
@@ -54,8 +54,8 @@ void bind(py::module_& module) {
         .def("failure", &Gpu::failure)
         .def("close", blocking(&Gpu::close));
 
-    py::class_<Mark, std::shared_ptr<Mark>>(module, "Mark")
-        .def(blocking_init<Mark, std::shared_ptr<Gpu>, std::vector<uint64_t>>());
+    py::class_<ComputeFence, std::shared_ptr<ComputeFence>>(module, "ComputeFence")
+        .def(blocking_init<ComputeFence, std::shared_ptr<Gpu>, std::vector<uint64_t>>());
 
     py::class_<Stream, std::shared_ptr<Stream>>(module, "CudaStream")
         .def(blocking_init<Stream, std::shared_ptr<Gpu>, std::shared_ptr<Memory>, uint64_t, uint64_t>())

@@ -18,7 +18,7 @@ using Context = CUctx_st*;
 using Event = CUevent_st*;
 using Function = CUfunc_st*;
 using Module = CUmod_st*;
-using Queue = CUstream_st*;  // the driver's stream; one of ours is made of several
+using DriverStream = CUstream_st*;  // One of kvferry's streams is made of several of these.
 using Pointer = unsigned long long;
 
 struct CopyAttributes {
@@ -44,39 +44,39 @@ struct CopyAttributes {
     X(CU_, STREAM_NON_BLOCKING, 1)
 
 // Name, the version that selects this signature, parameters. Every CUDA 12 driver has them.
-#define KVFERRY_CUDA_CALLS(X)                                                                                       \
-    X(cuCtxGetStreamPriorityRange, 5050, int*, int*)                                                                \
-    X(cuCtxPopCurrent, 4000, Context*)                                                                              \
-    X(cuCtxPushCurrent, 4000, Context)                                                                              \
-    X(cuDeviceGet, 2000, int*, int)                                                                                 \
-    X(cuDeviceGetAttribute, 2000, int*, int, int)                                                                   \
-    X(cuDeviceGetPCIBusId, 4010, char*, int, int)                                                                   \
-    X(cuDevicePrimaryCtxRelease, 11000, int)                                                                        \
-    X(cuDevicePrimaryCtxRetain, 7000, Context*, int)                                                                \
-    X(cuDriverGetVersion, 2020, int*)                                                                               \
-    X(cuEventCreate, 2000, Event*, unsigned)                                                                        \
-    X(cuEventDestroy, 4000, Event)                                                                                  \
-    X(cuEventRecord, 2000, Event, Queue)                                                                            \
-    X(cuGetErrorName, 6000, int, const char**)                                                                      \
-    X(cuInit, 2000, unsigned)                                                                                       \
-    X(cuLaunchHostFunc, 10000, Queue, void (*)(void*), void*)                                                       \
-    X(cuLaunchKernel, 4000, Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Queue, \
-      void**, void**)                                                                                               \
-    X(cuMemAlloc, 3020, Pointer*, size_t)                                                                           \
-    X(cuMemFree, 3020, Pointer)                                                                                     \
-    X(cuMemHostRegister, 6050, void*, size_t, unsigned)                                                             \
-    X(cuMemHostUnregister, 4000, void*)                                                                             \
-    X(cuMemcpyDtoHAsync, 3020, void*, Pointer, size_t, Queue)                                                       \
-    X(cuMemcpyHtoDAsync, 3020, Pointer, const void*, size_t, Queue)                                                 \
-    X(cuModuleGetFunction, 2000, Function*, Module, const char*)                                                    \
-    X(cuModuleLoadData, 2000, Module*, const void*)                                                                 \
-    X(cuModuleUnload, 2000, Module)                                                                                 \
-    X(cuStreamCreateWithPriority, 5050, Queue*, unsigned, int)                                                      \
-    X(cuStreamDestroy, 4000, Queue)                                                                                 \
-    X(cuStreamIsCapturing, 10000, Queue, int*)                                                                      \
-    X(cuStreamQuery, 2000, Queue)                                                                                   \
-    X(cuStreamSynchronize, 2000, Queue)                                                                             \
-    X(cuStreamWaitEvent, 3020, Queue, Event, unsigned)                                                              \
+#define KVFERRY_CUDA_CALLS(X)                                                                               \
+    X(cuCtxGetStreamPriorityRange, 5050, int*, int*)                                                        \
+    X(cuCtxPopCurrent, 4000, Context*)                                                                      \
+    X(cuCtxPushCurrent, 4000, Context)                                                                      \
+    X(cuDeviceGet, 2000, int*, int)                                                                         \
+    X(cuDeviceGetAttribute, 2000, int*, int, int)                                                           \
+    X(cuDeviceGetPCIBusId, 4010, char*, int, int)                                                           \
+    X(cuDevicePrimaryCtxRelease, 11000, int)                                                                \
+    X(cuDevicePrimaryCtxRetain, 7000, Context*, int)                                                        \
+    X(cuDriverGetVersion, 2020, int*)                                                                       \
+    X(cuEventCreate, 2000, Event*, unsigned)                                                                \
+    X(cuEventDestroy, 4000, Event)                                                                          \
+    X(cuEventRecord, 2000, Event, DriverStream)                                                             \
+    X(cuGetErrorName, 6000, int, const char**)                                                              \
+    X(cuInit, 2000, unsigned)                                                                               \
+    X(cuLaunchHostFunc, 10000, DriverStream, void (*)(void*), void*)                                        \
+    X(cuLaunchKernel, 4000, Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
+      DriverStream, void**, void**)                                                                         \
+    X(cuMemAlloc, 3020, Pointer*, size_t)                                                                   \
+    X(cuMemFree, 3020, Pointer)                                                                             \
+    X(cuMemHostRegister, 6050, void*, size_t, unsigned)                                                     \
+    X(cuMemHostUnregister, 4000, void*)                                                                     \
+    X(cuMemcpyDtoHAsync, 3020, void*, Pointer, size_t, DriverStream)                                        \
+    X(cuMemcpyHtoDAsync, 3020, Pointer, const void*, size_t, DriverStream)                                  \
+    X(cuModuleGetFunction, 2000, Function*, Module, const char*)                                            \
+    X(cuModuleLoadData, 2000, Module*, const void*)                                                         \
+    X(cuModuleUnload, 2000, Module)                                                                         \
+    X(cuStreamCreateWithPriority, 5050, DriverStream*, unsigned, int)                                       \
+    X(cuStreamDestroy, 4000, DriverStream)                                                                  \
+    X(cuStreamIsCapturing, 10000, DriverStream, int*)                                                       \
+    X(cuStreamQuery, 2000, DriverStream)                                                                    \
+    X(cuStreamSynchronize, 2000, DriverStream)                                                              \
+    X(cuStreamWaitEvent, 3020, DriverStream, Event, unsigned)                                               \
     X(cuThreadExchangeStreamCaptureMode, 10010, int*)
 
 #define X(prefix, name, value) constexpr int name = value;
@@ -99,8 +99,9 @@ struct Driver {
 #undef X
 
     // cuMemcpyBatchAsync came in 12.8 and lost a parameter in 13.0. At most one of these is set.
-    int (*batch_12080)(Pointer*, Pointer*, size_t*, size_t, CopyAttributes*, size_t*, size_t, size_t*, Queue) = nullptr;
-    int (*batch_13000)(Pointer*, Pointer*, size_t*, size_t, CopyAttributes*, size_t*, size_t, Queue) = nullptr;
+    int (*batch_12080)(Pointer*, Pointer*, size_t*, size_t, CopyAttributes*, size_t*, size_t, size_t*,
+                       DriverStream) = nullptr;
+    int (*batch_13000)(Pointer*, Pointer*, size_t*, size_t, CopyAttributes*, size_t*, size_t, DriverStream) = nullptr;
 };
 
 }  // namespace kvferry::cuda

@@ -49,7 +49,7 @@ Pointer Gpu::allocate(uint64_t size) const {
     return address;
 }
 
-// Letting go fails only once the context is lost, and then there is nothing left to let go of.
+// Errors are ignored here and in `unpin`. They come only from a lost context, which has already freed everything.
 void Gpu::free(Pointer address) const {
     const Scope scope(*this);
     driver.cuMemFree(address);
@@ -65,7 +65,7 @@ void Gpu::unpin(uint64_t address) const {
     driver.cuMemHostUnregister(reinterpret_cast<void*>(address));
 }
 
-Event Gpu::take_event() {
+Event Gpu::acquire_event() {
     Event event;
     std::unique_lock lock(mutex_);
     if (!spare_events_.empty()) {
@@ -73,13 +73,13 @@ Event Gpu::take_event() {
         spare_events_.pop_back();
         return event;
     }
-    lock.unlock();  // a thread that holds the GIL may want it
+    lock.unlock();  // The driver may block, and a thread that holds the GIL may need this lock.
     KVFERRY_CHECK(driver, cuEventCreate, &event, EVENT_DISABLE_TIMING);
     lock.lock();
     return events_.emplace_back(event);
 }
 
-void Gpu::give_event(Event event) {
+void Gpu::release_event(Event event) {
     std::lock_guard lock(mutex_);
     spare_events_.push_back(event);
 }
@@ -105,39 +105,39 @@ void Gpu::close() {
     driver.cuDevicePrimaryCtxRelease(device_);
 }
 
-Mark::Mark(std::shared_ptr<Gpu> gpu, const std::vector<uint64_t>& queues) : gpu_(std::move(gpu)) {
-    for (const uint64_t queue : queues) queues_.push_back(reinterpret_cast<Queue>(queue));
+ComputeFence::ComputeFence(std::shared_ptr<Gpu> gpu, const std::vector<uint64_t>& streams) : gpu_(std::move(gpu)) {
+    for (const uint64_t stream : streams) streams_.push_back(reinterpret_cast<DriverStream>(stream));
     const Gpu::Scope scope(*gpu_);
     try {
         record();
     } catch (const std::runtime_error&) {
-        // The stream that waits for this mark tries again, and has a task to fail.
+        // The stream that waits for this fence calls `record` again, and fails its task if the error persists.
     }
 }
 
-Mark::~Mark() {
-    for (const Event event : events_) gpu_->give_event(event);
+ComputeFence::~ComputeFence() {
+    for (const Event event : events_) gpu_->release_event(event);
 }
 
-bool Mark::record() {
-    for (; marked_ < queues_.size(); ++marked_) {
-        const Queue queue = queues_[marked_];
-        if (capturing(queue)) return false;
-        if (events_.size() == marked_) events_.push_back(gpu_->take_event());
-        KVFERRY_CHECK(gpu_->driver, cuEventRecord, events_[marked_], queue);
+bool ComputeFence::record() {
+    for (; recorded_ < streams_.size(); ++recorded_) {
+        const DriverStream stream = streams_[recorded_];
+        if (capturing(stream)) return false;
+        if (events_.size() == recorded_) events_.push_back(gpu_->acquire_event());
+        KVFERRY_CHECK(gpu_->driver, cuEventRecord, events_[recorded_], stream);
         // A capture may have begun since. Waiting for a captured event would draw our stream into the engine's graph.
-        if (capturing(queue)) return false;
+        if (capturing(stream)) return false;
     }
     return true;
 }
 
-void Mark::hold(Queue queue) const {
-    for (const Event event : events_) KVFERRY_CHECK(gpu_->driver, cuStreamWaitEvent, queue, event, 0);
+void ComputeFence::make_wait(DriverStream stream) const {
+    for (const Event event : events_) KVFERRY_CHECK(gpu_->driver, cuStreamWaitEvent, stream, event, 0);
 }
 
-bool Mark::capturing(Queue queue) const {
+bool ComputeFence::capturing(DriverStream stream) const {
     int status = STREAM_CAPTURE_STATUS_NONE;
-    const int result = gpu_->driver.cuStreamIsCapturing(queue, &status);
+    const int result = gpu_->driver.cuStreamIsCapturing(stream, &status);
     if (result == ERROR_STREAM_CAPTURE_IMPLICIT) return true;  // the legacy stream, while a blocking one is captured
     gpu_->driver.check("cuStreamIsCapturing", result);
     return status != STREAM_CAPTURE_STATUS_NONE;

@@ -12,7 +12,7 @@ namespace kvferry::cuda {
 // Any thread may call any method, but none while holding the GIL: the driver can block.
 class Gpu {
    public:
-    // While one lives, its thread may call the driver for this GPU, even as another thread captures a graph.
+    // While a Scope exists, its thread may call the driver for this GPU, even as another thread captures a graph.
     // It never throws: if the context is unusable, the calls made inside it say so.
     class Scope {
        public:
@@ -43,9 +43,9 @@ class Gpu {
     void pin(uint64_t address, uint64_t size) const;
     void unpin(uint64_t address) const;
 
-    // Events are kept for reuse, so that giving one back makes no driver call. Taking one needs a Scope.
-    Event take_event();
-    void give_event(Event event);
+    // Events are kept for reuse, so that releasing one makes no driver call. Acquiring one needs a Scope.
+    Event acquire_event();
+    void release_event(Event event);
 
     // Why a stream last failed.
     void set_failure(const std::string& failure);
@@ -66,27 +66,27 @@ class Gpu {
     std::string failure_;
 };
 
-// A point in each of the engine's streams. One thread uses it at a time.
-class Mark {
+// An event in each of the engine's compute streams, which a copy waits for. One thread uses it at a time.
+class ComputeFence {
    public:
-    // Marks the present. A stream that cannot be marked now is left for `record`.
-    Mark(std::shared_ptr<Gpu> gpu, const std::vector<uint64_t>& queues);
-    Mark(const Mark&) = delete;
-    ~Mark();
+    // Records an event in each stream now. A stream where that is not possible is left for `record`.
+    ComputeFence(std::shared_ptr<Gpu> gpu, const std::vector<uint64_t>& streams);
+    ComputeFence(const ComputeFence&) = delete;
+    ~ComputeFence();
 
-    // Marks the streams that are left. False while one of them is being captured into a graph. Needs a Scope.
+    // Records the remaining events. Returns false while one of those streams is captured into a graph. Needs a Scope.
     bool record();
 
-    // Holds `queue` back, on the device, until the engine has passed the mark. Needs a Scope.
-    void hold(Queue queue) const;
+    // Makes `stream` wait, on the device, until the engine's streams have reached the events. Needs a Scope.
+    void make_wait(DriverStream stream) const;
 
    private:
-    bool capturing(Queue queue) const;
+    bool capturing(DriverStream stream) const;
 
     const std::shared_ptr<Gpu> gpu_;
-    std::vector<Queue> queues_;
+    std::vector<DriverStream> streams_;
     std::vector<Event> events_;
-    size_t marked_ = 0;
+    size_t recorded_ = 0;
 };
 
 }  // namespace kvferry::cuda

@@ -5,7 +5,7 @@ namespace kvferry::cuda {
 
 constexpr unsigned WARP = 32;
 constexpr unsigned IN_FLIGHT = 4;  // loads by each thread before its first store, to hide the memory's latency
-constexpr uint64_t TILE = 8192;    // what a warp moves for each search of the fragments
+constexpr uint64_t TILE = 8192;    // bytes that a warp moves for each search of the fragments
 
 struct alignas(16) Vector {
     uint64_t low, high;
@@ -28,7 +28,7 @@ __device__ void move_words(uint64_t to, uint64_t from, unsigned size, unsigned l
     }
 }
 
-// A misaligned access is fatal to the context, so the word is the widest that everything is a multiple of.
+// A misaligned access is fatal to the context, so use the widest word that divides both addresses and the size.
 __device__ inline void move(uint64_t to, uint64_t from, unsigned size, unsigned lane) {
     const uint64_t bits = to | from | size;
     if (bits % sizeof(Vector) == 0)
@@ -40,7 +40,7 @@ __device__ inline void move(uint64_t to, uint64_t from, unsigned size, unsigned 
 }
 
 extern "C" __global__ void __launch_bounds__(GRID_THREADS) kvferry_move(const __grid_constant__ Chunk chunk) {
-    // The pool is out of the kernel's sight, so any readable array serves as the shards.
+    // The kernel never uses a span's host offset, so any readable array can stand in for the shards.
     const Addresses addresses{reinterpret_cast<const Fragment*>(chunk.fragments), chunk.fragment_count,
                               chunk.shard_size, chunk.blocks, chunk.blocks};
     const unsigned warp = threadIdx.x / WARP * gridDim.x + blockIdx.x, warps = blockDim.x / WARP * gridDim.x;

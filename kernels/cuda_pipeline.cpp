@@ -29,21 +29,21 @@ Pipeline::Pipeline(std::shared_ptr<Gpu> gpu, std::shared_ptr<const Memory> memor
 void Pipeline::open() {
     int least, greatest;  // at the greatest priority, a kernel takes the next multiprocessors that the model frees
     KVFERRY_CHECK(driver_, cuCtxGetStreamPriorityRange, &least, &greatest);
-    for (Queue* queue : {&dma_, &kernels_, &calls_})
-        KVFERRY_CHECK(driver_, cuStreamCreateWithPriority, queue, STREAM_NON_BLOCKING, greatest);
-    done_ = gpu_->take_event();
+    for (DriverStream* stream : {&dma_, &kernels_, &callbacks_})
+        KVFERRY_CHECK(driver_, cuStreamCreateWithPriority, stream, STREAM_NON_BLOCKING, greatest);
+    done_ = gpu_->acquire_event();
     if (buffer_size_ == 0) return;
     const size_t table_size = memory_->fragments.size() * sizeof(Fragment);
     fragments_ = allocation_ = gpu_->allocate(2 * buffer_size_ + table_size);
     for (Buffer& buffer : buffers_) {
-        buffer = {fragments_, gpu_->take_event(), gpu_->take_event()};
+        buffer = {fragments_, gpu_->acquire_event(), gpu_->acquire_event()};
         fragments_ += buffer_size_;
     }
     KVFERRY_CHECK(driver_, cuMemcpyHtoDAsync, fragments_, memory_->fragments.data(), table_size, kernels_);
 }
 
 void Pipeline::copy(const Copy& copy, Method method) {
-    if (copy.after) copy.after->hold(method.staged ? kernels_ : dma_);
+    if (copy.after) copy.after->make_wait(method.staged ? kernels_ : dma_);
     if (!method.staged) {
         // Neighbours from different fragments may lie in different allocations, which one DMA cannot span.
         const bool merge = memory_->fragments.size() == 1;
@@ -57,36 +57,37 @@ void Pipeline::copy(const Copy& copy, Method method) {
 }
 
 void Pipeline::stage(const Copy& copy, uint64_t begin, uint64_t end, bool batched) {
-    const Buffer& buffer = buffers_[turn_++ % 2];
+    const Buffer& buffer = buffers_[next_buffer_++ % 2];
     const uint64_t shard_size = memory_->shard_size, first = begin / shard_size, skipped = first * shard_size;
     const uint64_t count = (end - 1) / shard_size + 1 - first;
-    Chunk chunk{fragments_,    memory_->fragments.size(), shard_size,   begin - skipped,
-                end - skipped, buffer.address,            copy.to_host, {}};
+    Chunk chunk{
+        fragments_, memory_->fragments.size(), shard_size, begin - skipped, end - skipped, buffer.address, copy.to_host,
+        {}};
     std::copy_n(&copy.blocks[first], count, chunk.blocks);
 
-    const auto run = [&](Queue queue) {
-        if (queue == kernels_) {
+    const auto run = [&](DriverStream stream) {
+        if (stream == kernels_) {
             void* parameters[] = {&chunk};
             KVFERRY_CHECK(driver_, cuLaunchKernel, gpu_->kernel(), GRID_SIZE, 1, 1, GRID_THREADS, 1, 1, 0, kernels_,
                           parameters, nullptr);
             return;
         }
-        // To DMA, the buffer is a device whose blocks are whole shards, in order.
+        // For the DMA, describe the staging buffer as device memory whose blocks are whole shards, in order.
         const Fragment shard{buffer.address - chunk.begin, shard_size, shard_size, 0};
         int64_t in_order[CHUNK_BLOCKS];
         std::iota(in_order, in_order + count, 0);
         const Addresses addresses{&shard, 1, shard_size, in_order, &copy.shards[first]};
         transfer(Cursor(addresses, chunk.begin, chunk.end), true, copy.to_host, batched);
     };
-    const Queue filler = copy.to_host ? kernels_ : dma_, emptier = copy.to_host ? dma_ : kernels_;
-    KVFERRY_CHECK(driver_, cuStreamWaitEvent, filler, buffer.emptied, 0);
-    run(filler);
-    follow(emptier, filler, buffer.filled);
-    run(emptier);
-    KVFERRY_CHECK(driver_, cuEventRecord, buffer.emptied, emptier);
+    const DriverStream producer = copy.to_host ? kernels_ : dma_, consumer = copy.to_host ? dma_ : kernels_;
+    KVFERRY_CHECK(driver_, cuStreamWaitEvent, producer, buffer.emptied, 0);
+    run(producer);
+    wait_for_stream(consumer, producer, buffer.filled);
+    run(consumer);
+    KVFERRY_CHECK(driver_, cuEventRecord, buffer.emptied, consumer);
 }
 
-// DMA for every span, cut where one pinned piece of the pool ends and the next begins.
+// Issues a DMA for every span. A span is split at the boundaries between the pool's separately pinned pieces.
 void Pipeline::transfer(Cursor cursor, bool merge, bool to_host, bool batched) {
     device_.clear(), host_.clear(), sizes_.clear();  // a call that threw may have left some
     for (Span span = cursor.next(); span.size;) {
@@ -109,12 +110,12 @@ void Pipeline::flush(bool to_host, bool batched) {
     if (batched && count > 1) {
         CopyAttributes attributes{MEMCPY_SRC_ACCESS_ORDER_STREAM, {}, MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE};
         Pointer *to = (to_host ? host_ : device_).data(), *from = (to_host ? device_ : host_).data();
-        size_t from_first = 0, culprit;
+        size_t first_index = 0, failed_index;
         driver_.check("cuMemcpyBatchAsync",
-                      driver_.batch_13000 ? driver_.batch_13000(to, from, sizes_.data(), count, &attributes,
-                                                                &from_first, 1, dma_)
-                                          : driver_.batch_12080(to, from, sizes_.data(), count, &attributes,
-                                                                &from_first, 1, &culprit, dma_));
+                      driver_.batch_13000
+                          ? driver_.batch_13000(to, from, sizes_.data(), count, &attributes, &first_index, 1, dma_)
+                          : driver_.batch_12080(to, from, sizes_.data(), count, &attributes, &first_index, 1,
+                                                &failed_index, dma_));
     } else {
         for (size_t i = 0; i < count; ++i) {
             void* host = reinterpret_cast<void*>(host_[i]);
@@ -128,31 +129,31 @@ void Pipeline::flush(bool to_host, bool batched) {
 }
 
 // A wait captures the event as it is now, so the event may be recorded again at once.
-void Pipeline::follow(Queue follower, Queue leader, Event event) const {
-    KVFERRY_CHECK(driver_, cuEventRecord, event, leader);
-    KVFERRY_CHECK(driver_, cuStreamWaitEvent, follower, event, 0);
+void Pipeline::wait_for_stream(DriverStream waiting, DriverStream awaited, Event event) const {
+    KVFERRY_CHECK(driver_, cuEventRecord, event, awaited);
+    KVFERRY_CHECK(driver_, cuStreamWaitEvent, waiting, event, 0);
 }
 
-void Pipeline::call(void (*function)(void*), void* argument) {
-    follow(calls_, dma_, done_);
-    if (buffer_size_) follow(calls_, kernels_, done_);
-    KVFERRY_CHECK(driver_, cuLaunchHostFunc, calls_, function, argument);
+void Pipeline::launch_host_function(void (*function)(void*), void* argument) {
+    wait_for_stream(callbacks_, dma_, done_);
+    if (buffer_size_) wait_for_stream(callbacks_, kernels_, done_);
+    KVFERRY_CHECK(driver_, cuLaunchHostFunc, callbacks_, function, argument);
 }
 
 void Pipeline::check() const {
-    const int result = driver_.cuStreamQuery(calls_);
+    const int result = driver_.cuStreamQuery(callbacks_);
     if (result != ERROR_NOT_READY) driver_.check("work on the GPU", result);
 }
 
 void Pipeline::synchronize() const {
-    for (const Queue queue : {dma_, kernels_, calls_})
-        if (queue) driver_.cuStreamSynchronize(queue);
+    for (const DriverStream stream : {dma_, kernels_, callbacks_})
+        if (stream) driver_.cuStreamSynchronize(stream);
 }
 
 void Pipeline::close() {
     synchronize();
-    for (Queue* queue : {&dma_, &kernels_, &calls_})
-        if (*queue) driver_.cuStreamDestroy(std::exchange(*queue, nullptr));
+    for (DriverStream* stream : {&dma_, &kernels_, &callbacks_})
+        if (*stream) driver_.cuStreamDestroy(std::exchange(*stream, nullptr));
     if (allocation_) gpu_->free(std::exchange(allocation_, 0));
 }
 

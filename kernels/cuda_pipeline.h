@@ -4,7 +4,7 @@
 //   staged        blocks <-- kernel --> two staging buffers <- DMA -> pool
 //
 // Kernels and DMA have a stream each, so one buffer fills while the other empties. Host functions have the third,
-// because one holds up its stream until the driver's thread has run it.
+// because a host function blocks its stream until the driver's thread has run it.
 #pragma once
 
 #include "copy.h"
@@ -22,11 +22,11 @@ class Pipeline {
     // The pool is pinned in pieces of `pin_size`. Staged copies need a `buffer_size` above 0, and the GPU's kernel.
     Pipeline(std::shared_ptr<Gpu> gpu, std::shared_ptr<const Memory> memory, uint64_t pin_size, uint64_t buffer_size);
 
-    // `copy.after`, if any, is fully recorded.
+    // The caller has recorded all the events of `copy.after`, if there is one.
     void copy(const Copy& copy, Method method);
 
     // Has the driver call `function` once the copies so far are done.
-    void call(void (*function)(void*), void* argument);
+    void launch_host_function(void (*function)(void*), void* argument);
 
     // Throws if the context has failed.
     void check() const;
@@ -46,17 +46,17 @@ class Pipeline {
     void stage(const Copy& copy, uint64_t begin, uint64_t end, bool batched);
     void transfer(Cursor cursor, bool merge, bool to_host, bool batched);
     void flush(bool to_host, bool batched);
-    void follow(Queue follower, Queue leader, Event event) const;
+    void wait_for_stream(DriverStream waiting, DriverStream awaited, Event event) const;
 
     const std::shared_ptr<Gpu> gpu_;
     const Driver& driver_;
     const std::shared_ptr<const Memory> memory_;
     const uint64_t pin_size_, buffer_size_;
-    Queue dma_ = nullptr, kernels_ = nullptr, calls_ = nullptr;
+    DriverStream dma_ = nullptr, kernels_ = nullptr, callbacks_ = nullptr;
     Event done_ = nullptr;
     Pointer allocation_ = 0, fragments_ = 0;
     Buffer buffers_[2];
-    unsigned turn_ = 0;
+    unsigned next_buffer_ = 0;
     std::vector<Pointer> device_, host_;  // with sizes_, the DMA that is not yet handed to the driver
     std::vector<size_t> sizes_;
 };

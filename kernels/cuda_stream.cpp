@@ -8,10 +8,9 @@ using namespace std::chrono_literals;
 
 // The driver announces neither a context error nor the end of a capture, so both are polled for.
 constexpr auto WATCH_INTERVAL = 50ms, CAPTURE_INTERVAL = 1ms;
-constexpr auto CAPTURE_PATIENCE = 10s;
+constexpr auto CAPTURE_TIMEOUT = 10s;
 
-Stream::Stream(std::shared_ptr<Gpu> gpu, std::shared_ptr<const Memory> memory, uint64_t pin_size,
-               uint64_t buffer_size)
+Stream::Stream(std::shared_ptr<Gpu> gpu, std::shared_ptr<const Memory> memory, uint64_t pin_size, uint64_t buffer_size)
     : gpu_(std::move(gpu)), memory_(std::move(memory)), can_stage_(buffer_size && gpu_->kernel()) {
     const Gpu::Scope scope(*gpu_);
     pipeline_.emplace(gpu_, memory_, pin_size, buffer_size);
@@ -29,8 +28,8 @@ void Stream::launch(std::shared_ptr<Completions> completions, Completion complet
 }
 
 double Stream::seconds() const {
-    std::lock_guard lock(launched_->mutex);
-    return std::chrono::duration<double>(launched_->latest).count();
+    std::lock_guard lock(pending_->mutex);
+    return std::chrono::duration<double>(pending_->latest).count();
 }
 
 void Stream::close() {
@@ -43,7 +42,7 @@ void Stream::close() {
     });
 }
 
-// Work is accepted until the stream is at rest, so a refusal tells the caller that no memory is being touched.
+// Work is accepted until the stream has drained, so a refusal tells the caller that no memory is being touched.
 void Stream::enqueue(Work work) {
     std::lock_guard lock(mutex_);
     if (closed_) throw std::runtime_error("the stream is closed");
@@ -54,12 +53,12 @@ void Stream::enqueue(Work work) {
 void Stream::serve() {
     pthread_setname_np(pthread_self(), "kvferry-cuda");
     const Gpu::Scope scope(*gpu_);
-    const auto called = [&] { return closing_ || !queue_.empty(); };
+    const auto has_work = [&] { return closing_ || !queue_.empty(); };
     for (std::unique_lock lock(mutex_); !closed_;) {
-        if (awaiting())
-            changed_.wait_for(lock, WATCH_INTERVAL, called);
+        if (has_pending_callbacks())
+            changed_.wait_for(lock, WATCH_INTERVAL, has_work);
         else
-            changed_.wait(lock, called);
+            changed_.wait(lock, has_work);
         std::optional<Work> work;
         if (!queue_.empty()) work = std::move(queue_.front()), queue_.pop_front();
         const bool last = closing_ && !work;
@@ -69,11 +68,11 @@ void Stream::serve() {
                 std::visit([&](auto& one) { run(one); }, *work);
             else
                 pipeline_->check();
-            if (last) settle();
+            if (last) drain();
         } catch (const std::runtime_error& error) {
             gpu_->set_failure(error.what());
             if (work && std::holds_alternative<Transfer>(*work)) failed_ = true;
-            settle();
+            drain();
         }
         lock.lock();
         closed_ = last && queue_.empty();
@@ -87,7 +86,7 @@ void Stream::run(Transfer& transfer) {
     while (transfer.copy.after && !transfer.copy.after->record()) {
         std::unique_lock lock(mutex_);
         if (changed_.wait_for(lock, CAPTURE_INTERVAL, [&] { return closing_; }) ||
-            Clock::now() - start_ > CAPTURE_PATIENCE)
+            Clock::now() - start_ > CAPTURE_TIMEOUT)
             throw std::runtime_error("the engine's stream is being captured into a graph; transfer after the capture");
     }
     pipeline_->copy(transfer.copy, transfer.method);
@@ -96,22 +95,23 @@ void Stream::run(Transfer& transfer) {
 void Stream::run(Callback& callback) {
     callback.start = start_;
     callback.completion.failed = std::exchange(failed_, false);
-    std::unique_lock lock(launched_->mutex);
-    auto ticket = std::make_unique<Ticket>(Ticket{launched_, launched_->ended + launched_->callbacks.size()});
-    launched_->callbacks.push_back(std::move(callback));
+    std::unique_lock lock(pending_->mutex);
+    auto handle =
+        std::make_unique<CallbackHandle>(CallbackHandle{pending_, pending_->ended + pending_->callbacks.size()});
+    pending_->callbacks.push_back(std::move(callback));
     lock.unlock();
-    pipeline_->call(fire, ticket.get());
-    ticket.release();  // to `fire`; it leaks if the context dies first
+    pipeline_->launch_host_function(host_function, handle.get());
+    handle.release();  // `host_function` now owns it. It leaks if the context dies first.
 }
 
 // Runs on the driver's thread, where a CUDA call is forbidden and waiting for the GIL can deadlock.
-void Stream::fire(void* argument) {
-    const std::unique_ptr<Ticket> ticket(static_cast<Ticket*>(argument));
-    std::lock_guard lock(ticket->launched->mutex);
-    if (ticket->number == ticket->launched->ended) ticket->launched->end_oldest(false);
+void Stream::host_function(void* argument) {
+    const std::unique_ptr<CallbackHandle> handle(static_cast<CallbackHandle*>(argument));
+    std::lock_guard lock(handle->pending->mutex);
+    if (handle->number == handle->pending->ended) handle->pending->complete_oldest(false);
 }
 
-void Stream::Launched::end_oldest(bool failed) {
+void Stream::PendingCallbacks::complete_oldest(bool failed) {
     Callback& callback = callbacks.front();
     latest = Clock::now() - callback.start;
     callback.completion.failed |= failed;
@@ -120,16 +120,16 @@ void Stream::Launched::end_oldest(bool failed) {
     ++ended;
 }
 
-bool Stream::awaiting() const {
-    std::lock_guard lock(launched_->mutex);
-    return !launched_->callbacks.empty();
+bool Stream::has_pending_callbacks() const {
+    std::lock_guard lock(pending_->mutex);
+    return !pending_->callbacks.empty();
 }
 
-// Once the driver's streams are at rest, a callback that has not fired never will.
-void Stream::settle() {
+// Waits for the driver's streams. A callback that has not run by then never will, so it is completed as failed.
+void Stream::drain() {
     pipeline_->synchronize();
-    std::lock_guard lock(launched_->mutex);
-    while (!launched_->callbacks.empty()) launched_->end_oldest(true);
+    std::lock_guard lock(pending_->mutex);
+    while (!pending_->callbacks.empty()) pending_->complete_oldest(true);
 }
 
 }  // namespace kvferry::cuda

@@ -19,10 +19,10 @@ class Stream {
     Stream(std::shared_ptr<Gpu> gpu, std::shared_ptr<const Memory> memory, uint64_t pin_size, uint64_t buffer_size);
     ~Stream() { close(); }
 
-    // The pieces of the pool that `copy` touches are pinned.
+    // The caller has pinned the pieces of the pool that `copy` touches.
     void copy(Copy copy, Method method);
 
-    // Adds `completion` once all earlier work is at rest; as failed, if any since the last launch failed.
+    // Adds `completion` once all earlier work has ended. It is marked failed if a copy since the last launch failed.
     void launch(std::shared_ptr<Completions> completions, Completion completion);
 
     // For the latest completion, the time from the start of the copy before it.
@@ -42,33 +42,33 @@ class Stream {
         Completion completion;
         Clock::time_point start;
     };
-    // Callbacks that the driver holds, oldest first. Each shares this, because it may fire after we have given up.
-    struct Launched {
+    // Callbacks that the driver holds, oldest first. Each keeps this alive, because it may run after the stream closes.
+    struct PendingCallbacks {
         std::mutex mutex;
         std::deque<Callback> callbacks;
         uint64_t ended = 0;  // how many have left `callbacks`
         Clock::duration latest{};
 
-        void end_oldest(bool failed);
+        void complete_oldest(bool failed);
     };
-    struct Ticket {
-        std::shared_ptr<Launched> launched;
+    struct CallbackHandle {
+        std::shared_ptr<PendingCallbacks> pending;
         uint64_t number;
     };
     using Work = std::variant<Transfer, Callback>;
 
-    static void fire(void* ticket);
+    static void host_function(void* handle);
     void enqueue(Work work);
     void serve();
     void run(Transfer& transfer);
     void run(Callback& callback);
-    bool awaiting() const;
-    void settle();
+    bool has_pending_callbacks() const;
+    void drain();
 
     const std::shared_ptr<Gpu> gpu_;
     const std::shared_ptr<const Memory> memory_;
     const bool can_stage_;
-    const std::shared_ptr<Launched> launched_ = std::make_shared<Launched>();
+    const std::shared_ptr<PendingCallbacks> pending_ = std::make_shared<PendingCallbacks>();
 
     // Only the stream's thread uses these.
     std::optional<Pipeline> pipeline_;

@@ -54,7 +54,7 @@ PYBIND11_MODULE(_native, module) {
     });
 
     py::class_<Memory, std::shared_ptr<Memory>>(module, "Memory")
-        .def(py::init<const std::vector<Memory::Part>&, uint64_t, uint64_t, uint64_t>());
+        .def(py::init<const std::vector<Memory::FragmentSpec>&, uint64_t, uint64_t, uint64_t>());
 
     py::class_<Copy>(module, "Copy")
         .def(py::init([](std::shared_ptr<Memory> memory, std::string_view blocks, std::string_view pages,
@@ -66,21 +66,19 @@ PYBIND11_MODULE(_native, module) {
 
     py::class_<Completions, std::shared_ptr<Completions>>(module, "Completions")
         .def(py::init<>())
-        .def("add_failure",
-             [](Completions& self, std::string kind, std::string payload) {
-                 self.add({std::move(kind), std::move(payload), true});
-             })
+        .def("add_failure", [](Completions& self, std::string kind,
+                               std::string payload) { self.add({std::move(kind), std::move(payload), true}); })
         .def("take", take)
         .def("wake", &Completions::wake)
         .def("__len__", &Completions::size);
 
-    py::class_<Crew, std::shared_ptr<Crew>>(module, "Crew")
+    py::class_<CopyThreadPool, std::shared_ptr<CopyThreadPool>>(module, "CopyThreadPool")
         .def(py::init([](unsigned helpers, const std::string& instruction_set) {
-            return std::make_shared<Crew>(helpers, mover(instruction_set));
+            return std::make_shared<CopyThreadPool>(helpers, copy_function(instruction_set));
         }));
 
     py::class_<CpuStream>(module, "CpuStream")
-        .def(py::init<std::shared_ptr<Crew>>())
+        .def(py::init<std::shared_ptr<CopyThreadPool>>())
         .def("copy", &CpuStream::copy)
         .def("launch",
              [](CpuStream& self, std::shared_ptr<Completions> completions, std::string kind, std::string payload) {

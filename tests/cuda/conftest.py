@@ -9,9 +9,9 @@ import torch
 
 import standin
 import support
+from copy_harness import STAGED, CopyHarness, force, random_bytes
 from kvferry.cli.launcher.synthetic import SyntheticKv
 from kvferry.device import compute, cuda, pinning, trial
-from shuttle import STAGED, Shuttle, force, random_bytes
 from standin import BUFFER_SIZE, PIN_SIZE
 from support import eventually
 
@@ -50,11 +50,11 @@ def kv():
 
 
 @pytest.fixture
-def shuttle(gpu, stack, kv, method, monkeypatch):
+def harness(gpu, stack, kv, method, monkeypatch):
     force(monkeypatch, method)
-    shuttle = Shuttle(stack, gpu.adopt(kv))
-    eventually(lambda: gpu.count("pins") == shuttle.pool.size // PIN_SIZE)
-    return shuttle
+    harness = CopyHarness(stack, gpu.adopt(kv))
+    eventually(lambda: gpu.count("pins") == harness.pool.size // PIN_SIZE)
+    return harness
 
 
 @pytest.fixture

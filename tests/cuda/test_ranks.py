@@ -10,12 +10,12 @@ import pytest
 import torch
 
 import support
+from copy_harness import DIRECT, STAGED, CopyHarness, check_round_trip, force
 from kvferry import Config, Unavailable
 from kvferry.cli.launcher import rank
 from kvferry.cli.launcher.synthetic import SyntheticKv
 from kvferry.device import cuda, numa, nvrtc, pinning
 from kvferry.errors import ConfigError
-from shuttle import DIRECT, STAGED, Shuttle, check_round_trip, force
 from standin import A_WHILE, BUFFER_SIZE, PIN_SIZE
 from support import WAIT, Engine, eventually
 
@@ -29,11 +29,11 @@ def test_a_rank_serves_before_the_pool_is_pinned_and_pins_what_it_needs_first(gp
         pin(self, piece)
 
     monkeypatch.setattr(pinning.PinnedPool, "_pin", pin_in_turn)
-    shuttle = Shuttle(stack, gpu.adopt(kv))
+    harness = CopyHarness(stack, gpu.adopt(kv))
     stack.callback(turns.release, 100)
-    assert shuttle.move([0], [0], to_host=True).result(WAIT)
-    last = shuttle.move([1], [127], to_host=True)
-    eventually(lambda: shuttle.ferry._backend._pool._wanted)
+    assert harness.move([0], [0], to_host=True).result(WAIT)
+    last = harness.move([1], [127], to_host=True)
+    eventually(lambda: harness.engine._backend._pool._wanted)
     turns.release(2)
     assert last.result(WAIT)
     assert 15 in order[:3]
@@ -41,10 +41,10 @@ def test_a_rank_serves_before_the_pool_is_pinned_and_pins_what_it_needs_first(gp
 
 def test_a_late_failure_to_pin_unpins_everything_and_fails_transfers(gpu, stack, kv, caplog):
     gpu.fail("cuMemHostRegister", 5)
-    shuttle = Shuttle(stack, gpu.adopt(kv))
-    assert not shuttle.move([0], [127], to_host=True).result(WAIT)
+    harness = CopyHarness(stack, gpu.adopt(kv))
+    assert not harness.move([0], [127], to_host=True).result(WAIT)
     eventually(lambda: gpu.count("pins") == 0)
-    assert not shuttle.move([0], [0], to_host=False).result(WAIT)
+    assert not harness.move([0], [0], to_host=False).result(WAIT)
     assert "lower host.size" in caplog.text
 
 
@@ -57,13 +57,13 @@ def test_a_failure_to_start_names_the_call_and_leaves_nothing_behind(gpu, stack,
     force(monkeypatch, STAGED)
     gpu.fail(call, after)
     with pytest.raises(Unavailable, match=f"{call} failed with CUDA_ERROR_OUT_OF_MEMORY"):
-        Shuttle(stack, gpu.adopt(kv))
+        CopyHarness(stack, gpu.adopt(kv))
 
 
 def test_a_missing_driver_is_named(gpu, stack, kv, monkeypatch):
     monkeypatch.setattr(cuda, "DRIVER", "libabsent.so")
     with pytest.raises(Unavailable, match=r"libabsent\.so.*install NVIDIA's driver"):
-        Shuttle(stack, gpu.adopt(kv))
+        CopyHarness(stack, gpu.adopt(kv))
 
 
 @pytest.mark.parametrize("missing", ["NVRTC", "cuModuleLoadData", "cuMemcpyBatchAsync"])
@@ -83,7 +83,7 @@ def test_threads_stay_by_their_gpu_and_the_engines_is_left_alone(gpu, stack, kv,
     (tmp_path / "abcd:ef:00.0/local_cpus").write_text(f"00000000,{local << max(allowed):08x}\n")
     monkeypatch.setattr(numa, "_PCI_DEVICES", tmp_path)
     force(monkeypatch, DIRECT)
-    Shuttle(stack, gpu.adopt(kv), pool_size=PIN_SIZE)
+    CopyHarness(stack, gpu.adopt(kv), pool_size=PIN_SIZE)
     ours = {thread.native_id for thread in threading.enumerate()} - set(map(int, threads))
     assert len(ours) >= 5
     assert {frozenset(os.sched_getaffinity(thread)) for thread in ours} == {
@@ -145,14 +145,15 @@ def test_the_launcher_deals_out_gpus_and_shares_them(gpu, monkeypatch):
 
 def test_a_process_exits_cleanly_with_copies_and_pinning_under_way(library):
     script = """
-import contextlib, sys, types, torch, shuttle, standin
+import contextlib, sys, types, torch, copy_harness, standin
 from kvferry.device import cuda, pinning, trial
 gpu, stack = standin.StandIn(sys.argv[1]), contextlib.ExitStack()
 cuda.DRIVER, pinning.PIN_SIZE, trial._MAX_SPANS = gpu.path, 4096, 64
 torch.cuda.current_stream = lambda _: types.SimpleNamespace(cuda_stream=0)
-rig = shuttle.Shuttle(stack, gpu.adopt([shuttle.random_bytes((2, 4, 1024))]), pool_size=256 << 20)
+tensors = gpu.adopt([copy_harness.random_bytes((2, 4, 1024))])
+harness = copy_harness.CopyHarness(stack, tensors, pool_size=256 << 20)
 gpu.hold("dma")
-rig.move([0], [0], to_host=True)
+harness.move([0], [0], to_host=True)
 """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     ended = subprocess.run([sys.executable, "-c", script, library], env=environment, capture_output=True, timeout=120)

@@ -9,9 +9,9 @@ import torch
 from packaging.version import Version
 
 import standin
+from copy_harness import DIRECT, LAYOUTS, METHODS, STAGED, CopyHarness, check_round_trip, force, random_bytes, shard
 from kvferry._native import Completions, Copy, CudaStream, Gpu, Memory
 from kvferry.device import compute, nvrtc, trial
-from shuttle import DIRECT, LAYOUTS, METHODS, STAGED, Shuttle, check_round_trip, force, random_bytes, shard
 from standin import A_WHILE, PIN_SIZE
 from support import WAIT, eventually
 
@@ -57,9 +57,9 @@ def test_each_driver_gets_the_batch_call_that_it_has(gpu, stack, version, batche
 
 @pytest.mark.parametrize("method", [DIRECT])
 @pytest.mark.parametrize("kv", [[random_bytes((1, 64, 4096))]], ids=["one fragment"])
-def test_neighbours_become_one_dma_for_each_pinned_piece(gpu, shuttle):
+def test_neighbours_become_one_dma_for_each_pinned_piece(gpu, harness):
     before = gpu.count("descriptors")
-    assert shuttle.move(range(32), range(32), to_host=True).result(WAIT)
+    assert harness.move(range(32), range(32), to_host=True).result(WAIT)
     assert gpu.count("descriptors") - before == 32 * 4096 // PIN_SIZE
 
 
@@ -67,52 +67,54 @@ def test_dma_never_joins_two_allocations_that_happen_to_touch(gpu, stack, monkey
     force(monkeypatch, DIRECT)
     halves = random_bytes((2, 1, 4, 1024)).numpy()
     kv = [torch.from_numpy(halves[1]), torch.from_numpy(halves[0])]
-    shuttle = Shuttle(stack, gpu.adopt(kv))
-    assert shuttle.move([3, 0], [0, 1], to_host=True).result(WAIT)
-    assert shuttle.page(0) + shuttle.page(1) == shard(kv, 3) + shard(kv, 0)
+    harness = CopyHarness(stack, gpu.adopt(kv))
+    assert harness.move([3, 0], [0, 1], to_host=True).result(WAIT)
+    assert harness.page(0) + harness.page(1) == shard(kv, 3) + shard(kv, 0)
 
 
 @pytest.mark.parametrize(("staged_time", "chosen"), [(0.5, True), (0.99, False), (2, False)])
 def test_the_kernel_is_used_only_where_it_is_clearly_faster(gpu, stack, kv, monkeypatch, staged_time, chosen):
-    monkeypatch.setattr(trial._Scratch, "prove", lambda _, method, to_host: staged_time if method.staged else 1)
-    shuttle = Shuttle(stack, gpu.adopt(kv))
-    assert shuttle.move([0], [0], to_host=True).result(WAIT)
-    assert (bool(gpu.count("cuLaunchKernel")), bool(shuttle.ferry.staging_size)) == (chosen, chosen)
+    monkeypatch.setattr(
+        trial._Scratch, "check_and_time", lambda _, method, to_host: staged_time if method.staged else 1
+    )
+    harness = CopyHarness(stack, gpu.adopt(kv))
+    assert harness.move([0], [0], to_host=True).result(WAIT)
+    assert (bool(gpu.count("cuLaunchKernel")), bool(harness.engine.staging_size)) == (chosen, chosen)
 
 
 @either_route
-def test_a_store_waits_on_the_device_for_the_compute_that_writes_its_blocks(gpu, kv, shuttle):
+def test_a_store_waits_on_the_device_for_the_compute_that_writes_its_blocks(gpu, kv, harness):
     fresh = random_bytes(kv[0].shape, 99)
     with gpu.holding("compute"):
         gpu.enqueue_compute(kv[0], fresh)
-        stored = shuttle.move([5], [0], to_host=True)
-        assert not shuttle.ferry.drain(A_WHILE)
+        stored = harness.move([5], [0], to_host=True)
+        assert not harness.engine.drain(A_WHILE)
     assert stored.result(WAIT)
-    assert shuttle.page(0) == shard([fresh, *kv[1:]], 5)
+    assert harness.page(0) == shard([fresh, *kv[1:]], 5)
 
 
 @either_route
-def test_a_load_waits_for_the_compute_that_reads_its_blocks(gpu, kv, shuttle):
+def test_a_load_waits_for_the_compute_that_reads_its_blocks(gpu, kv, harness):
     before, read = kv[0].clone(), torch.empty_like(kv[0])
     with gpu.holding("compute"):
         gpu.enqueue_compute(read, kv[0])
-        loaded = shuttle.move([5], [0], to_host=False)
-        assert not shuttle.ferry.drain(A_WHILE)
+        loaded = harness.move([5], [0], to_host=False)
+        assert not harness.engine.drain(A_WHILE)
     assert loaded.result(WAIT)
     assert torch.equal(read, before)
     assert not kv[0][:, 5].any()
 
 
 @either_route
-def test_a_load_passes_a_store_that_waits_and_nothing_synchronises(gpu, kv, shuttle):
+def test_a_load_passes_a_store_that_waits_and_nothing_synchronises(gpu, kv, harness):
     waits = gpu.count("cuStreamSynchronize")
     first = gpu.current_stream = gpu.open_stream()
     compute.follow_current_stream(0)
     with gpu.holding("compute"):
         gpu.enqueue_compute(kv[0], kv[1])
-        stored = shuttle.move([1], [1], to_host=True)
+        stored = harness.move([1], [1], to_host=True)
         compute._streams[0].remove(first)
-        assert shuttle.move([2], [2], to_host=False).result(WAIT)
+        assert harness.move([2], [2], to_host=False).result(WAIT)
         assert not stored.done()
     assert stored.result(WAIT)
     assert gpu.count("cuStreamSynchronize") == waits
@@ -121,38 +123,38 @@ def test_a_load_passes_a_store_that_waits_and_nothing_synchronises(gpu, kv, shut
 @pytest.mark.parametrize("method", [STAGED])
 @pytest.mark.parametrize("slow", ["dma", "kernel"])
 @pytest.mark.parametrize("to_host", [False, True])
-def test_a_result_waits_for_both_stages(gpu, shuttle, slow, to_host):
+def test_a_result_waits_for_both_stages(gpu, harness, slow, to_host):
     with gpu.holding(slow):
-        moved = shuttle.move([0], [0], to_host=to_host)
-        assert not shuttle.ferry.drain(A_WHILE)
+        moved = harness.move([0], [0], to_host=to_host)
+        assert not harness.engine.drain(A_WHILE)
     assert moved.result(WAIT)
 
 
 @pytest.mark.parametrize("method", [STAGED])
-def test_the_kernel_fills_both_buffers_while_dma_is_busy(gpu, shuttle):
+def test_the_kernel_fills_both_buffers_while_dma_is_busy(gpu, harness):
     before = gpu.count("ran kernel")
     with gpu.holding("dma"):
-        stored = shuttle.move(range(16), range(16), to_host=True)
+        stored = harness.move(range(16), range(16), to_host=True)
         eventually(lambda: gpu.count("ran kernel") == before + 2)
     assert stored.result(WAIT)
 
 
 @either_route
 @pytest.mark.parametrize("followed", [True, False])
-def test_a_graph_capture_is_never_disturbed(gpu, shuttle, followed):
+def test_a_graph_capture_is_never_disturbed(gpu, harness, followed):
     gpu.current_stream = gpu.open_stream()
     if followed:
         compute.follow_current_stream(0)
     gpu.capture(gpu.current_stream, True)
-    stored = shuttle.move([0], [0], to_host=True)
-    assert shuttle.ferry.drain(A_WHILE if followed else WAIT) != followed
+    stored = harness.move([0], [0], to_host=True)
+    assert harness.engine.drain(A_WHILE if followed else WAIT) != followed
     gpu.capture(gpu.current_stream, False)
     assert stored.result(WAIT)
 
 
 def test_a_rank_can_start_and_stop_while_a_graph_is_captured(gpu, stack, kv):
     gpu.capture(gpu.open_stream(), True)
-    assert Shuttle(stack, gpu.adopt(kv)).move([0], [0], to_host=True).result(WAIT)
+    assert CopyHarness(stack, gpu.adopt(kv)).move([0], [0], to_host=True).result(WAIT)
 
 
 def test_a_callback_fires_while_another_thread_holds_the_gil(gpu):
@@ -179,34 +181,34 @@ def test_a_callback_fires_while_another_thread_holds_the_gil(gpu):
         ("cuLaunchHostFunc", 0),
     ],
 )
-def test_a_failed_call_fails_its_task_once_at_rest_and_spares_the_next(gpu, kv, shuttle, caplog, call, after, to_host):
+def test_a_failed_call_fails_its_task_once_at_rest_and_spares_the_next(gpu, kv, harness, caplog, call, after, to_host):
     gpu.fail(call, after)
     with gpu.holding("dma"):
-        failed = shuttle.move(range(16), range(0, 32, 2), to_host=to_host)
-        assert after == 0 or not shuttle.ferry.drain(A_WHILE)
+        failed = harness.move(range(16), range(0, 32, 2), to_host=to_host)
+        assert after == 0 or not harness.engine.drain(A_WHILE)
     assert not failed.result(WAIT)
     assert f"{call} failed with CUDA_ERROR_OUT_OF_MEMORY" in caplog.text
-    assert shuttle.move([20], [40], to_host=to_host).result(WAIT)
-    assert shuttle.page(40) == shard(kv, 20)
+    assert harness.move([20], [40], to_host=to_host).result(WAIT)
+    assert harness.page(40) == shard(kv, 20)
 
 
 @either_route
-def test_a_context_error_fails_every_pending_task_and_every_later_one(gpu, shuttle, caplog):
+def test_a_context_error_fails_every_pending_task_and_every_later_one(gpu, harness, caplog):
     launched = gpu.count("cuLaunchHostFunc")
     with gpu.holding("dma"):
-        pending = [shuttle.move([block], [block], to_host=block % 2 == 0) for block in range(6)]
+        pending = [harness.move([block], [block], to_host=block % 2 == 0) for block in range(6)]
         eventually(lambda: gpu.count("cuLaunchHostFunc") == launched + 6)
         gpu.lose_context()
         assert [task.result(WAIT) for task in pending] == [False] * 6
-    assert not shuttle.move([0], [0], to_host=True).result(WAIT)
+    assert not harness.move([0], [0], to_host=True).result(WAIT)
     assert "CUDA_ERROR_ILLEGAL_ADDRESS" in caplog.text
 
 
 @either_route
-def test_closing_waits_for_the_copies_in_flight(gpu, shuttle):
-    launched, closer = gpu.count("cuLaunchHostFunc"), threading.Thread(target=shuttle.ferry.close)
+def test_closing_waits_for_the_copies_in_flight(gpu, harness):
+    launched, closer = gpu.count("cuLaunchHostFunc"), threading.Thread(target=harness.engine.close)
     with gpu.holding("dma"):
-        stored = shuttle.move([0], [0], to_host=True)
+        stored = harness.move([0], [0], to_host=True)
         eventually(lambda: gpu.count("cuLaunchHostFunc") > launched)
         closer.start()
         closer.join(A_WHILE)

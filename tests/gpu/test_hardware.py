@@ -10,11 +10,11 @@ import pytest
 import torch
 
 import support
+from copy_harness import LAYOUTS, METHODS, check_round_trip, force
 from kvferry._native import Completions, CudaStream, Gpu, Memory
 from kvferry.cli.launcher.synthetic import SyntheticKv
 from kvferry.config import ModelConfig
 from kvferry.device import cuda, pinning, trial
-from shuttle import LAYOUTS, METHODS, check_round_trip, force
 from support import WAIT, Engine, cli
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no GPU")

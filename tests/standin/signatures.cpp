@@ -7,7 +7,7 @@
 #include "cuda_driver.h"
 
 namespace ours = kvferry::cuda;
-using ours::Context, ours::Event, ours::Function, ours::Module, ours::Pointer, ours::Queue;
+using ours::Context, ours::Event, ours::Function, ours::Module, ours::Pointer, ours::DriverStream;
 
 // One of NVIDIA's types, as we declare it: an enum is an int, and their attributes are ours.
 template <typename T, bool = std::is_enum_v<T>>

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvferry._native import Copy, CpuStream, Crew, Memory, instruction_sets
+from kvferry._native import Copy, CopyThreadPool, CpuStream, Memory, instruction_sets
 from kvferry.device.layout import Layout
 
 DTYPES = [torch.uint8, torch.float8_e4m3fn, torch.bfloat16, torch.float32, torch.float64, torch.complex128]
@@ -30,7 +30,7 @@ def packed(ids):
 
 def copy(layout, pool, blocks, pages, to_host, instruction_set="portable", shard_offset=0):
     memory = Memory(layout.fragments, layout.geometry.blocks, pool.data_ptr(), len(pool))
-    with closing(CpuStream(Crew(2, instruction_set))) as stream:
+    with closing(CpuStream(CopyThreadPool(2, instruction_set))) as stream:
         stream.copy(Copy(memory, packed(blocks), packed(pages), shard_offset, to_host))
 
 

@@ -29,8 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ImportError as error:
         if "_native" not in str(error):
             raise
-        mend = "in a checkout, run launch/setup; elsewhere, install kvferry again with this Python"
-        print(f"kvferry: the native module is missing or cannot load ({error}); {mend}", file=sys.stderr)
+        advice = "in a checkout, run launch/setup; elsewhere, install kvferry again with this Python"
+        print(f"kvferry: the native module is missing or cannot load ({error}); {advice}", file=sys.stderr)
         return 1
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would complain

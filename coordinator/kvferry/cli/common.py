@@ -31,7 +31,7 @@ def load_config(arguments: Namespace) -> Config:
 
 
 def printable(text: str) -> str:
-    """Users' names must not be able to steer the terminal."""
+    """Escape control characters, so that a name from a user cannot send commands to the terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
@@ -42,7 +42,7 @@ def console() -> "Console":
 
 
 def table(rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> "Table":
-    """A cell that is too wide is folded, never cut."""
+    """A plain table. A cell that is too wide is wrapped, never truncated."""
     from rich.table import Table
 
     made = Table(*header, box=None, show_header=bool(header), pad_edge=False)
@@ -54,7 +54,7 @@ def table(rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> "Table":
 
 
 class Output:
-    """Where a result goes: a table for people, JSON if asked for, and with `--json -` nothing but that."""
+    """Prints a result as a table, and saves it as JSON if asked to. With `--json -`, it prints only the JSON."""
 
     def __init__(self, arguments: Namespace) -> None:
         self._json: str | None = arguments.json

@@ -32,7 +32,7 @@ class Check(msgspec.Struct):
     name: str
     verdict: Literal["ok", "note", "warn", "fail"]  # "note" is for what is not in use; "fail", for what cannot work
     found: str
-    mend: str = ""
+    mend: str = ""  # What the user should do about it.
 
 
 def doctor(arguments: Namespace) -> int:
@@ -50,7 +50,7 @@ def doctor(arguments: Namespace) -> int:
 
 
 def _build() -> Iterator[Check]:
-    """Without a native module that loads, no command gets this far, and `main` says what to do."""
+    """The native module has loaded if this runs. If it cannot load, `main` says what to do."""
     yield Check("Native build", "ok", f"kvferry {__version__} for Python {platform.python_version()}")
     best, *slower = _native.instruction_sets()
     if slower:
@@ -166,7 +166,7 @@ def _disk(config: Config) -> Iterator[Check]:
 
 
 def _engines() -> Iterator[Check]:
-    """From their metadata, as importing them takes a long time."""
+    """Check the engines' versions from their metadata, because importing them takes a long time."""
     providers = importlib.metadata.packages_distributions()
     for supported in releases.VLLM, releases.SGLANG, releases.TRANSFORMERS:
         name, mend = supported.name, f"pip install '{supported}'"

@@ -64,7 +64,7 @@ def plan(arguments: Namespace) -> None:
 
 def _sizes(flag: str, text: str | None, parse: Callable[[str], int], unit: int, example: str) -> set[int]:
     try:
-        sizes = set() if text is None else {parse(part) // unit for part in text.split(",")}
+        sizes = set() if text is None else {parse(item) // unit for item in text.split(",")}
     except ValueError:
         sizes = {0}
     if min(sizes, default=1) < 1:
@@ -73,7 +73,7 @@ def _sizes(flag: str, text: str | None, parse: Callable[[str], int], unit: int, 
 
 
 def _blank_figure(path: str) -> "Figure":
-    """Refuses what can be refused before the replays, which take a while."""
+    """An empty chart. A missing library or a bad file name is refused here, before the slow replays."""
     try:
         from matplotlib.figure import Figure
     except ImportError:

@@ -15,16 +15,16 @@ _Work = tuple[Future[Any], Callable[..., Any], tuple[Any, ...], dict[str, Any], 
 
 
 @dataclass(slots=True)
-class _Thread:
+class _Worker:
     queue: SimpleQueue[_Work | None] = field(default_factory=SimpleQueue)
-    keys: int = 0
+    keys: int = 0  # How many keys are bound to it.
     thread: threading.Thread | None = None
 
 
 @dataclass(slots=True)
 class _Binding:
     key: Hashable
-    thread: _Thread
+    worker: _Worker
     unfinished: int = 0
     released: bool = False
 
@@ -41,7 +41,7 @@ class AffinityPool:
         if max_workers < 1:
             raise ValueError(f"max_workers must be at least 1, got {max_workers}")
         self._name = name
-        self._threads = [_Thread() for _ in range(max_workers)]
+        self._workers = [_Worker() for _ in range(max_workers)]
         self._bindings: dict[Hashable, _Binding] = {}
         self._lock = threading.Lock()
         self._warned = False
@@ -55,7 +55,7 @@ class AffinityPool:
             binding = self._bindings.get(affinity_key) or self._bind(affinity_key)
             binding.unfinished += 1
             binding.released = False
-            binding.thread.queue.put((future, fn, args, kwargs, binding))
+            binding.worker.queue.put((future, fn, args, kwargs, binding))
         return future
 
     def release(self, affinity_key: Hashable) -> None:
@@ -68,16 +68,16 @@ class AffinityPool:
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         with self._lock:
             self._shut_down = True
-        for slot in self._threads:
+        for worker in self._workers:
             with suppress(Empty):
                 while cancel_futures:
-                    if work := slot.queue.get_nowait():
+                    if work := worker.queue.get_nowait():
                         work[0].cancel()
                         work[0].set_running_or_notify_cancel()
-            slot.queue.put(None)
-        for slot in self._threads:
-            if wait and slot.thread:
-                slot.thread.join()
+            worker.queue.put(None)
+        for worker in self._workers:
+            if wait and worker.thread:
+                worker.thread.join()
 
     def __enter__(self) -> "AffinityPool":
         return self
@@ -86,24 +86,24 @@ class AffinityPool:
         self.shutdown()
 
     def _bind(self, key: Hashable) -> _Binding:
-        slot = min(self._threads, key=lambda slot: slot.keys)
-        if slot.keys and not self._warned:
+        worker = min(self._workers, key=lambda worker: worker.keys)
+        if worker.keys and not self._warned:
             self._warned = True
-            log.warning("%s has more keys than its %d threads, so keys now share", self._name, len(self._threads))
-        if slot.thread is None:
-            slot.thread = threading.Thread(target=self._serve, args=(slot,), name=self._name, daemon=True)
-            slot.thread.start()
-        slot.keys += 1
-        binding = self._bindings[key] = _Binding(key, slot)
+            log.warning("%s has more keys than its %d threads, so keys now share", self._name, len(self._workers))
+        if worker.thread is None:
+            worker.thread = threading.Thread(target=self._serve, args=(worker,), name=self._name, daemon=True)
+            worker.thread.start()
+        worker.keys += 1
+        binding = self._bindings[key] = _Binding(key, worker)
         return binding
 
     def _unbind_if_idle(self, binding: _Binding) -> None:
         if binding.released and not binding.unfinished:
-            binding.thread.keys -= 1
+            binding.worker.keys -= 1
             del self._bindings[binding.key]
 
-    def _serve(self, slot: _Thread) -> None:
-        while work := slot.queue.get():
+    def _serve(self, worker: _Worker) -> None:
+        while work := worker.queue.get():
             self._run(*work)
             del work  # an idle thread must not keep the last arguments alive
 

@@ -10,12 +10,12 @@ _streams: dict[int, set[int]] = {}  # handles, by GPU
 
 
 def follow_current_stream(gpu: int) -> None:
-    stream = sys.modules["torch"].cuda.current_stream(gpu)  # a client must not be what imports torch
+    stream = sys.modules["torch"].cuda.current_stream(gpu)  # Importing this module must not import torch.
     _streams.setdefault(gpu, set()).add(stream.cuda_stream)
 
 
 def follow_current_streams() -> None:
-    """For each GPU that has had a worker in this process. With none, it costs nothing."""
+    """Follow the current stream of each GPU that has had a worker in this process. With none, it costs nothing."""
     for gpu in list(_streams):
         follow_current_stream(gpu)
 

@@ -1,4 +1,8 @@
-"""Carries out one rank's transfers: affinity thread, then stream, then dispatcher."""
+"""Carries out one rank's transfers.
+
+A transfer goes to a lane, which is a thread of the affinity pool with its own stream. That thread cuts it into pieces
+and gives them to the stream, each followed by a callback. The dispatcher handles the callbacks, and reports the result.
+"""
 
 import logging
 import threading
@@ -8,7 +12,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from kvferry._native import Copy, Mark, Memory
+from kvferry._native import ComputeFence, Copy, Memory
 from kvferry.device.affinity import AffinityPool
 from kvferry.device.cpu import CpuBackend
 from kvferry.device.cuda import CudaBackend
@@ -20,7 +24,8 @@ from kvferry.device.stream import Backend, Stream
 from kvferry.logs import Tagged
 from kvferry.protocol.messages import ID_SIZE
 
-# A stream is fed a few pieces at a time, so a cancelled transfer stops soon, yet the stream never waits for Python.
+# A stream is given a few pieces at a time: few enough that a cancelled transfer stops soon, and enough that the stream
+# never waits for Python.
 _PIECE_SIZE = 64 << 20
 _PIECES_IN_FLIGHT = 4
 
@@ -38,7 +43,7 @@ class _Piece(msgspec.Struct, array_like=True):
 @dataclass(slots=True)
 class _Lane:
     stream: Stream
-    room: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_PIECES_IN_FLIGHT))
+    free_slots: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_PIECES_IN_FLIGHT))
 
 
 def open_backend(layout: Layout, memory: Memory, pool: PoolMapping) -> Backend:
@@ -50,19 +55,19 @@ def open_backend(layout: Layout, memory: Memory, pool: PoolMapping) -> Backend:
 
 
 class CopyEngine:
-    """Copies between `layout` and `pool`, and calls `report(task, succeeded)` once a task's memory is at rest.
+    """Copies between `layout` and `pool`, and calls `report(task, succeeded)` once a task's copies have stopped.
 
     `report` runs on the dispatcher's thread, exactly once for each task.
     """
 
-    log: logging.Logger | Tagged = logging.getLogger(__name__)  # a worker gives one that names its rank
+    log: logging.Logger | Tagged = logging.getLogger(__name__)  # A worker replaces it with one that names its rank.
 
     def __init__(self, layout: Layout, pool: PoolMapping, shard_offset: int, report: Callable[[int, bool], None]):
-        self._layout, self._pool = layout, pool  # kept alive for the streams
+        self._layout, self._pool = layout, pool  # The streams use their memory through raw pointers.
         self._shard_offset = shard_offset
         self._report = report
         self._memory = Memory(list(layout.fragments), layout.geometry.blocks, pool.address, pool.size)
-        self._healthy: dict[int, bool] = {}  # by unfinished task, in order; false once it has failed or is cancelled
+        self._still_ok: dict[int, bool] = {}  # For each unfinished task. False once it has failed or is cancelled.
         self._changed = threading.Condition()
         self._dispatcher = Dispatcher()
         self._dispatcher.register("piece", _Piece, self._piece_ended, self._piece_failed)
@@ -77,7 +82,7 @@ class CopyEngine:
                     self._lanes.append(_Lane(stream))
                 self._threads = stack.enter_context(AffinityPool(len(self._lanes), "kvferry-lane"))
                 for lane in range(len(self._lanes)):
-                    self._threads.submit(lambda: None, affinity_key=lane)  # starts its thread while we are confined
+                    self._threads.submit(lambda: None, affinity_key=lane)  # Starts its thread on the device's CPUs.
             self._stack = stack.pop_all()
         self.cpus, self.staging_size = self._backend.cpus, self._backend.staging_size
 
@@ -86,36 +91,38 @@ class CopyEngine:
         size = len(blocks) // ID_SIZE * self._layout.geometry.shard_size
         lane = _STORE_LANE if to_host else sum(size > limit for limit in _LOAD_LANE_LIMITS)
         with self._changed:
-            self._healthy[task] = True
-        self._threads.submit(self._feed, task, lane, blocks, pages, self._backend.mark(), affinity_key=lane)
+            self._still_ok[task] = True
+        self._threads.submit(
+            self._enqueue_pieces, task, lane, blocks, pages, self._backend.record_fence(), affinity_key=lane
+        )
 
     def cancel(self, task: int) -> None:
         """Stop the task as soon as possible, if it is unfinished. It is reported as failed."""
         with self._changed:
-            if task in self._healthy:
-                self._healthy[task] = False
+            if task in self._still_ok:
+                self._still_ok[task] = False
 
     def drain(self, timeout: float | None) -> bool:
         """Wait until every task submitted so far has stopped touching memory. False if the time runs out."""
         with self._changed:
-            earlier = set(self._healthy)
-            return self._changed.wait_for(lambda: earlier.isdisjoint(self._healthy), timeout)
+            earlier = set(self._still_ok)
+            return self._changed.wait_for(lambda: earlier.isdisjoint(self._still_ok), timeout)
 
     def close(self) -> None:
         """Cancel what is unfinished. No memory is touched after this returns."""
         with self._changed:
-            self._healthy = dict.fromkeys(self._healthy, False)
+            self._still_ok = dict.fromkeys(self._still_ok, False)
         self._stack.close()
 
-    def _feed(self, task: int, number: int, blocks: bytes, pages: bytes, after: Mark | None) -> None:
+    def _enqueue_pieces(self, task: int, number: int, blocks: bytes, pages: bytes, after: ComputeFence | None) -> None:
         lane = self._lanes[number]
         step = max(_PIECE_SIZE // self._layout.geometry.shard_size, 1) * ID_SIZE
         start, last = 0, False
         while not last:
-            lane.room.acquire()
+            lane.free_slots.acquire()
             piece = slice(start, start := start + step)
             try:
-                if self._healthy[task]:
+                if self._still_ok[task]:
                     to_host = number == _STORE_LANE
                     copy = Copy(self._memory, blocks[piece], pages[piece], self._shard_offset, to_host)
                     copy.after = after
@@ -123,19 +130,19 @@ class CopyEngine:
             except Exception:
                 self.log.exception("a copy of task %d failed", task)
                 self.cancel(task)
-            last = start >= len(blocks) or not self._healthy[task]
+            last = start >= len(blocks) or not self._still_ok[task]
             self._dispatcher.submit_callback_to_stream(lane.stream, "piece", _Piece(task, number, last))
 
     def _piece_failed(self, piece: _Piece) -> None:
-        if self._healthy[piece.task]:
+        if self._still_ok[piece.task]:
             self.log.error("task %d failed: %s", piece.task, self._backend.failure())
         self.cancel(piece.task)
         self._piece_ended(piece)
 
     def _piece_ended(self, piece: _Piece) -> None:
         if piece.last:
-            self._report(piece.task, self._healthy[piece.task])  # first, so that `drain` covers it
+            self._report(piece.task, self._still_ok[piece.task])  # Before `drain` can return.
             with self._changed:
-                del self._healthy[piece.task]
+                del self._still_ok[piece.task]
                 self._changed.notify_all()
-        self._lanes[piece.lane].room.release()
+        self._lanes[piece.lane].free_slots.release()

@@ -2,25 +2,25 @@
 
 import os
 
-from kvferry._native import CpuStream, Crew, instruction_sets
+from kvferry._native import CopyThreadPool, CpuStream, instruction_sets
 
-_MAX_COPY_THREADS = 8  # a socket's memory channels are full by about here
+_MAX_COPY_THREADS = 8  # About this many threads saturate the memory bandwidth of one socket.
 
 
 class CpuBackend:
     def __init__(self) -> None:
         self.cpus, self.staging_size = os.sched_getaffinity(0), 0
         threads = min(len(self.cpus), _MAX_COPY_THREADS)
-        self._crew = Crew(threads - 1, instruction_sets()[0])  # a stream's own thread is the other
+        self._copy_threads = CopyThreadPool(threads - 1, instruction_sets()[0])  # A stream's own thread also copies.
 
     def open_stream(self, to_host: bool) -> CpuStream:
-        return CpuStream(self._crew)
+        return CpuStream(self._copy_threads)
 
-    def mark(self) -> None:
+    def record_fence(self) -> None:
         return None
 
     def failure(self) -> str:
         return "the stream is closed"
 
     def close(self) -> None:
-        del self._crew
+        del self._copy_threads

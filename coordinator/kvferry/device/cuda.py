@@ -3,7 +3,7 @@
 import logging
 from contextlib import ExitStack, closing
 
-from kvferry._native import Completions, Copy, CudaStream, Gpu, Mark, Memory
+from kvferry._native import Completions, ComputeFence, Copy, CudaStream, Gpu, Memory
 from kvferry.device import pinning, trial
 from kvferry.device.compute import followed_streams
 from kvferry.device.host_pool import PoolMapping
@@ -68,8 +68,8 @@ class CudaBackend:
         self.staging_size += 2 * buffer_size
         return _Stream(self._streams[-1], method, self._pool)
 
-    def mark(self) -> Mark:
-        return Mark(self._gpu, followed_streams(self._device.index))
+    def record_fence(self) -> ComputeFence:
+        return ComputeFence(self._gpu, followed_streams(self._device.index))
 
     def failure(self) -> str:
         return self._gpu.failure() or "the stream is closed"

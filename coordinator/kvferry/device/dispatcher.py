@@ -57,7 +57,7 @@ class Dispatcher:
 
     @property
     def backlog(self) -> int:
-        """Callbacks that have fired and are not yet taken up."""
+        """Callbacks that have fired and have not yet reached the handlers' thread."""
         return len(self._completions)
 
     def start(self) -> None:

@@ -21,7 +21,7 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def create_pool(size: int) -> int:
-    """Reserve the pool for real, so that no later write can fail, and return its descriptor."""
+    """Allocate all of the pool's memory now, so that no later write can fail, and return its descriptor."""
     fd = os.memfd_create("kvferry-pool", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     try:
         os.ftruncate(fd, size)
@@ -35,7 +35,7 @@ def create_pool(size: int) -> int:
 
 
 def _use_huge_pages(fd: int) -> None:
-    """As far as the kernel will, which from Linux 6.1 needs no setting. A process then maps the pool 300x sooner."""
+    """Use huge pages where Linux allows it, which from 6.1 needs no setting. The pool then maps 300x faster."""
 
     def collapse(start: int) -> None:
         end = min(start + _PIECE, pool.size // _HUGE_PAGE * _HUGE_PAGE)

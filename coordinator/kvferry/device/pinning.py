@@ -15,12 +15,12 @@ log = logging.getLogger(__name__)
 PIN_SIZE = 128 << 20
 
 # A process's workers share their mapping of the pool, and the driver refuses to pin an address twice.
-_users: Counter[int] = Counter()
-_counting = threading.Lock()
+_pin_counts: Counter[int] = Counter()
+_pin_counts_lock = threading.Lock()
 
 
 class PinnedPool:
-    """Pins every piece of `pool`, those that a copy is waiting for first.
+    """Pins every piece of `pool`, starting with those that a copy is waiting for.
 
     The first piece is pinned at once, so that a machine which cannot pin refuses to start. If a later one fails,
     `stop_copies` is called and every piece is unpinned.
@@ -31,7 +31,7 @@ class PinnedPool:
         self._count = -(-pool.size // PIN_SIZE)
         self._pinned: set[int] = set()
         self._wanted: set[int] = set()
-        self._refusal = ""
+        self._failure = ""
         self._changed = threading.Condition()
         self._pin(0)
         self._thread = threading.Thread(target=self._pin_rest, name="kvferry-pin", daemon=True)
@@ -45,36 +45,36 @@ class PinnedPool:
         pieces = {piece for first, last in ends for piece in range(first, last + 1)}
         with self._changed:
             self._wanted |= pieces - self._pinned
-            self._changed.wait_for(lambda: self._refusal or pieces <= self._pinned)
-            if self._refusal:
-                raise RuntimeError(self._refusal)
+            self._changed.wait_for(lambda: self._failure or pieces <= self._pinned)
+            if self._failure:
+                raise RuntimeError(self._failure)
 
     def close(self) -> None:
-        """The caller has stopped every copy."""
-        self._refuse("the pool is closed")
+        """Unpin the pool. The caller must have stopped every copy."""
+        self._fail_waiters("the pool is closed")
         self._thread.join()
         self._unpin()
 
     def _pin_rest(self) -> None:
         try:
             for piece in range(self._count):
-                while not self._refusal and piece not in self._pinned:
+                while not self._failure and piece not in self._pinned:
                     with self._changed:
                         urgent = min(self._wanted, default=piece)
                     self._pin(urgent)
         except RuntimeError as error:
             log.error("this rank's transfers will all fail: %s", error)
-            self._refuse(str(error))
+            self._fail_waiters(str(error))
             self._stop_copies()
             self._unpin()
 
     def _pin(self, piece: int) -> None:
         address = self._pool.address + piece * PIN_SIZE
         try:
-            with _counting:
-                if not _users[address]:
+            with _pin_counts_lock:
+                if not _pin_counts[address]:
                     self._gpu.pin(address, min(PIN_SIZE, self._pool.size - piece * PIN_SIZE))
-                _users[address] += 1
+                _pin_counts[address] += 1
         except RuntimeError as error:
             raise RuntimeError(
                 f"cannot pin more than {Size(len(self._pinned) * PIN_SIZE)} of the host pool's "
@@ -85,16 +85,16 @@ class PinnedPool:
             self._wanted.discard(piece)
             self._changed.notify_all()
 
-    def _refuse(self, reason: str) -> None:
+    def _fail_waiters(self, reason: str) -> None:
         with self._changed:
-            self._refusal = reason
+            self._failure = reason
             self._changed.notify_all()
 
     def _unpin(self) -> None:
         while self._pinned:
             address = self._pool.address + self._pinned.pop() * PIN_SIZE
-            with _counting:
-                _users[address] -= 1
-                if not _users[address]:
-                    del _users[address]
+            with _pin_counts_lock:
+                _pin_counts[address] -= 1
+                if not _pin_counts[address]:
+                    del _pin_counts[address]
                     self._gpu.unpin(address)

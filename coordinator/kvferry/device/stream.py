@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from kvferry._native import Completions, Copy, Mark
+from kvferry._native import Completions, ComputeFence, Copy
 
 
 class Stream(Protocol):
@@ -24,17 +24,17 @@ class Stream(Protocol):
 class Backend(Protocol):
     """Moves bytes between one rank's device and its mapping of the host pool."""
 
-    cpus: set[int]  # where the threads that serve the device belong
-    staging_size: int  # the device memory that the streams have taken
+    cpus: set[int]  # The CPUs near the device, on which its threads should run.
+    staging_size: int  # Bytes of device memory that the streams use for staging.
 
     def open_stream(self, to_host: bool) -> Stream:
         """A stream for stores, or for loads. Streams run at the same time."""
 
-    def mark(self) -> Mark | None:
-        """The work that the engine has given the device so far, or None where such work is never pending."""
+    def record_fence(self) -> ComputeFence | None:
+        """A fence behind the work that the engine has given the device so far. None on a CPU, which has no queue."""
 
     def failure(self) -> str:
         """Why a completion was last marked failed."""
 
     def close(self) -> None:
-        """Let go of the pool. The caller has closed every stream."""
+        """Unpin the pool and free the device's resources. The caller has closed every stream."""

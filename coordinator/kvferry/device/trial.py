@@ -1,4 +1,4 @@
-"""Checks and times the ways of copying on a GPU, on scratch memory that is shaped like the engine's blocks."""
+"""The start-up trial: checks and times each way of copying on a GPU, on scratch memory shaped like the real blocks."""
 
 import logging
 import mmap
@@ -18,7 +18,7 @@ _SCRATCH_SIZE = 6 * BUFFER_SIZE  # enough for both buffers to be in use most of 
 _MAX_SPANS = 8192  # keeps the slowest method's trial short
 _ALIGNMENT = 256
 _TIMINGS = 3
-_KERNEL_HANDICAP = 1.05  # the kernel takes multiprocessors from the model, so it has to win clearly
+_KERNEL_PENALTY = 1.05  # the kernel takes multiprocessors from the model, so it has to win clearly
 
 
 class Method(NamedTuple):
@@ -43,19 +43,19 @@ def choose_methods(gpu: Gpu, fragments: Sequence[Fragment], methods: Sequence[Me
         scratch = _Scratch(stack, gpu, fragments, any(method.staged for method in methods))
         for method in methods:
             try:
-                seconds = {to_host: scratch.prove(method, to_host) for to_host in costs}
+                seconds = {to_host: scratch.check_and_time(method, to_host) for to_host in costs}
             except RuntimeError as error:
                 if method == PLAIN or isinstance(error, WrongBytes):
                     raise
                 log.warning("doing without %s, which this driver refuses: %s", method, error)
                 continue
             for to_host, cost in costs.items():
-                cost[method] = seconds[to_host] * (_KERNEL_HANDICAP if method.staged else 1)
+                cost[method] = seconds[to_host] * (_KERNEL_PENALTY if method.staged else 1)
     return {to_host: min(cost, key=cost.__getitem__) for to_host, cost in costs.items()}
 
 
-def _imitate(fragments: Sequence[Fragment]) -> tuple[list[Fragment], int]:
-    """Leading fragments, with their sizes and alignment, laid out from address 0; and how many blocks fit."""
+def _scratch_layout(fragments: Sequence[Fragment]) -> tuple[list[Fragment], int]:
+    """The first fragments, laid out from address 0 with their sizes and alignment, and how many blocks fit."""
     sizes: list[int] = []
     room = _SCRATCH_SIZE // 2
     for fragment in fragments[: _MAX_SPANS // 2]:
@@ -63,12 +63,12 @@ def _imitate(fragments: Sequence[Fragment]) -> tuple[list[Fragment], int]:
             sizes.append(min(fragment.size, room))
             room -= sizes[-1]
     blocks = min(_SCRATCH_SIZE // sum(sizes), _MAX_SPANS // len(sizes))
-    imitation, end = [], 0
+    laid_out, end = [], 0
     for fragment, size in zip(fragments, sizes, strict=False):
         stride = size + (fragment.block_stride - size) % 16
-        imitation.append(Fragment(end + (fragment.address - end) % _ALIGNMENT, stride, size))
-        end = imitation[-1].address + blocks * stride
-    return imitation, blocks
+        laid_out.append(Fragment(end + (fragment.address - end) % _ALIGNMENT, stride, size))
+        end = laid_out[-1].address + blocks * stride
+    return laid_out, blocks
 
 
 class _Scratch:
@@ -76,8 +76,8 @@ class _Scratch:
 
     def __init__(self, stack: ExitStack, gpu: Gpu, fragments: Sequence[Fragment], staged: bool) -> None:
         self._gpu, self._completions = gpu, Completions()
-        parts, blocks = _imitate(fragments)
-        shard_size = sum(part.size for part in parts)
+        scratch_fragments, blocks = _scratch_layout(fragments)
+        shard_size = sum(fragment.size for fragment in scratch_fragments)
         self._size = blocks * shard_size
         host = np.frombuffer(mmap.mmap(-1, 2 * self._size), np.uint8)
         self._sent, self._received = host.reshape(2, -1)
@@ -88,13 +88,13 @@ class _Scratch:
 
         gpu.pin(host.ctypes.data, host.size)
         stack.callback(lambda: gpu.unpin(host.ctypes.data))
-        base = gpu.allocate(parts[-1].address + blocks * parts[-1].block_stride)
+        base = gpu.allocate(scratch_fragments[-1].address + blocks * scratch_fragments[-1].block_stride)
         stack.callback(gpu.free, base)
-        placed = [(base + part.address, part.block_stride, part.size) for part in parts]
+        placed = [(base + fragment.address, fragment.block_stride, fragment.size) for fragment in scratch_fragments]
         self._memory = Memory(placed, blocks, host.ctypes.data, host.size)
         self._stream = stack.enter_context(closing(CudaStream(gpu, self._memory, host.size, BUFFER_SIZE * staged)))
 
-    def prove(self, method: Method, to_host: bool) -> float:
+    def check_and_time(self, method: Method, to_host: bool) -> float:
         """Check one direction of `method` and return its best time.
 
         The other direction is plain DMA, because a method that misplaces bytes both ways would hide it.

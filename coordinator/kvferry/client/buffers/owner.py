@@ -1,4 +1,4 @@
-"""The producer's side."""
+"""The producer's side of a shared buffer: writes a payload, and keeps it until a reader is done with it."""
 
 import hmac
 import mmap
@@ -24,8 +24,8 @@ from kvferry.units import Size
 
 SPARE_LIFETIME = 3.0
 _MAX_SPARES = 32  # each holds two descriptors
-_GREETING_TIMEOUT = 2.0
-_REMEMBERED = 1 << 14
+_HANDSHAKE_TIMEOUT = 2.0
+_ACKNOWLEDGEMENTS_KEPT = 1 << 14
 
 
 @dataclass(slots=True)
@@ -52,21 +52,23 @@ class BufferOwner:
         key: str | None = None,
     ) -> None:
         self.max_bytes, self.max_count = Size.parse(max_bytes), max_count
-        self._charge = None
+        self._ledger_connection = None
         if coordinator is not None:
-            from kvferry.client.joining import charge_memory  # only here, because coordinators need Linux
+            from kvferry.client.joining import charge_memory  # Not at the top, because coordinators need Linux.
 
-            self._charge = charge_memory(coordinator, key, f"buffers of pid {os.getpid()}", self.max_bytes)
+            self._ledger_connection = charge_memory(coordinator, key, f"buffers of pid {os.getpid()}", self.max_bytes)
         self._secret = secrets.token_hex(16)
         self._generations = count(1)
         self._buffers: dict[int, _Buffer] = {}
-        self._spare: dict[Segment, float] = {}  # until when, soonest first
+        self._spare: dict[Segment, float] = {}  # Segments kept for reuse, with their expiry times, soonest first.
         self._acknowledged: OrderedDict[int, None] = OrderedDict()
         self._changed = threading.Condition()
         self._closed = False
-        self._listener = Listener(_new_address(self._charge.address if self._charge else None), backlog=128)
+        self._listener = Listener(
+            _new_address(self._ledger_connection.address if self._ledger_connection else None), backlog=128
+        )
         self._threads = [
-            threading.Thread(target=job, name="kvferry-buffers", daemon=True) for job in (self._accept, self._expire)
+            threading.Thread(target=loop, name="kvferry-buffers", daemon=True) for loop in (self._accept, self._expire)
         ]
         for thread in self._threads:
             thread.start()
@@ -77,12 +79,12 @@ class BufferOwner:
 
     @property
     def held_bytes(self) -> int:
-        """With the memory that is kept for reuse."""
+        """The memory in use, including what is kept for reuse."""
         with self._changed:
             return sum(len(one.memory) for one in [*self._spare, *(held.segment for held in self._buffers.values())])
 
     def write(self, payload: Any, ttl: float = 60.0) -> BufferHandle:
-        """Copy bytes or a tensor into a buffer. Raises `Overloaded` if that would pass a limit.
+        """Copy bytes or a tensor into a buffer. Raises `Overloaded` if that would exceed a limit.
 
         The buffer expires after `ttl` seconds if no reader has come by then.
         """
@@ -123,10 +125,10 @@ class BufferOwner:
                 self._drop_spare()
             self._changed.notify_all()
         with suppress(OSError):
-            connect(self._listener.address, _GREETING_TIMEOUT).close()  # wakes the thread that accepts
+            connect(self._listener.address, _HANDSHAKE_TIMEOUT).close()  # wakes the thread that accepts
         self._listener.close()
-        if self._charge:
-            self._charge.close()
+        if self._ledger_connection:
+            self._ledger_connection.close()
 
     def __enter__(self) -> "BufferOwner":
         return self
@@ -179,14 +181,14 @@ class BufferOwner:
         while not self._closed:
             try:
                 reader = self._listener.accept()
-            except OSError:  # out of descriptors, for now
+            except OSError:  # The process is out of descriptors, which may pass.
                 time.sleep(0.05)
             else:
                 threading.Thread(target=self._serve, args=(reader,), name="kvferry-buffer-reader", daemon=True).start()
 
     def _serve(self, reader: Connection) -> None:
         with reader, suppress(OSError, EOFError, msgspec.DecodeError):
-            if not reader.poll(_GREETING_TIMEOUT):
+            if not reader.poll(_HANDSHAKE_TIMEOUT):
                 return
             secret, generation = msgspec.msgpack.decode(reader.recv_bytes(256), type=tuple[bytes, int])
             with self._changed:
@@ -210,7 +212,7 @@ class BufferOwner:
         with self._changed:
             if answer:
                 self._acknowledged[generation] = None
-                if len(self._acknowledged) > _REMEMBERED:
+                if len(self._acknowledged) > _ACKNOWLEDGEMENTS_KEPT:
                     self._acknowledged.popitem(last=False)
             if generation in self._buffers:
                 self._free(generation, reusable=answer == ACKNOWLEDGED)
@@ -226,7 +228,7 @@ def _new_address(coordinator: Address | None) -> str | None:
 
 
 def is_raw(payload: object) -> bool:
-    """Whether a buffer can carry it as it is."""
+    """Whether the payload is bytes or a tensor, which a buffer carries without encoding."""
     return isinstance(payload, bytes | bytearray | memoryview) or _is_tensor(payload)
 
 

@@ -1,4 +1,4 @@
-"""The consumer's side."""
+"""The consumer's side of a shared buffer: copies or borrows the payload, then acknowledges it."""
 
 import io
 import mmap
@@ -44,7 +44,7 @@ def borrow_buffer(handle: BufferHandle, timeout: float = _TIMEOUT) -> Iterator[A
 def copy_of(view: Any, handle: BufferHandle) -> Any:
     if handle.dtype is not None:
         return _as_tensor(numpy.frombuffer(view, numpy.uint8).copy(), handle)
-    copy = io.BytesIO(bytes(len(view)))  # the one way to write into what becomes `bytes`
+    copy = io.BytesIO(bytes(len(view)))  # BytesIO lets several threads fill a `bytes` with no second copy.
     with copy.getbuffer() as target:
         fill(target, view)
     return copy.getvalue()
@@ -61,15 +61,15 @@ def _as_tensor(data: Any, handle: BufferHandle) -> Any:
 
 @contextmanager
 def mapped(handle: BufferHandle, timeout: float, *, confirm: bool = True) -> Iterator[memoryview]:
-    """With `confirm`, the owner has its room back by the time the block has ended."""
+    """Map the payload, and acknowledge it when the block ends. With `confirm`, also wait until the owner frees it."""
     try:
         owner = connect(handle.address, timeout)
     except BlockingIOError:
-        raise _silent(handle, timeout) from None
+        raise _owner_timed_out(handle, timeout) from None
     except OSError as error:
         raise StaleHandle(f"the owner of buffer {handle.generation} has gone: {error.strerror}") from None
     with owner:
-        memory = _claim(owner, handle, timeout)
+        memory = _request_memory(owner, handle, timeout)
         _check(memory, handle)
         view = memoryview(memory)[HEADER.size : HEADER.size + handle.length]
         try:
@@ -86,10 +86,10 @@ def mapped(handle: BufferHandle, timeout: float, *, confirm: bool = True) -> Ite
                 owner.poll(timeout if confirm else 0)
 
 
-def _claim(owner: Connection, handle: BufferHandle, timeout: float) -> mmap.mmap:
+def _request_memory(owner: Connection, handle: BufferHandle, timeout: float) -> mmap.mmap:
     def await_owner() -> Connection:
         if not owner.poll(timeout):
-            raise _silent(handle, timeout)
+            raise _owner_timed_out(handle, timeout)
         return owner
 
     try:
@@ -104,7 +104,7 @@ def _claim(owner: Connection, handle: BufferHandle, timeout: float) -> mmap.mmap
     raise StaleHandle(f"generation {handle.generation} is stale: its buffer has expired, or was revoked")
 
 
-def _silent(handle: BufferHandle, timeout: float) -> TimedOut:
+def _owner_timed_out(handle: BufferHandle, timeout: float) -> TimedOut:
     return TimedOut(f"the owner of buffer {handle.generation} did not answer in {timeout:g} s")
 
 

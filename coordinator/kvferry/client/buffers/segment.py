@@ -1,4 +1,4 @@
-"""A buffer's memory and header, the handle that names it, and the way to its owner."""
+"""A buffer's memory and header, the handle that names it, and the connection to its owner."""
 
 import mmap
 import os
@@ -21,12 +21,12 @@ from kvferry.units import Size
 MAGIC = b"kvferry1"
 HEADER = struct.Struct("<8sQQ40x")  # magic, generation, payload length; padded so that tensors are aligned
 ACKNOWLEDGED, STILL_MAPPED = b"done", b"done, but still mapped"
-_BYTES_A_THREAD = 8 << 20
+_BYTES_PER_THREAD = 8 << 20
 _ZEROS = bytes(1 << 20)
 
 
 class BufferHandle(msgspec.Struct, frozen=True):
-    """Small, plain data. Whoever has it can read the payload, once."""
+    """Names one buffer, and can be sent to another process. Whoever has it can read the payload, once."""
 
     address: str
     secret: str
@@ -37,14 +37,14 @@ class BufferHandle(msgspec.Struct, frozen=True):
 
 
 def fill(target: Any, source: Any) -> None:
-    """Copy bytes, on several threads if they are many: most of the time goes to page faults, which threads share."""
+    """Copy bytes. A large copy uses several threads, because most of its time goes to page faults."""
     pair = numpy.frombuffer(target, numpy.uint8), numpy.frombuffer(source, numpy.uint8)
-    parts = min(len(pair[0]) // _BYTES_A_THREAD, os.cpu_count() or 1)
-    if parts < 2:
+    thread_count = min(len(pair[0]) // _BYTES_PER_THREAD, os.cpu_count() or 1)
+    if thread_count < 2:
         numpy.copyto(*pair)
         return
-    with ThreadPoolExecutor(parts) as threads:
-        list(threads.map(numpy.copyto, *(numpy.array_split(side, parts) for side in pair)))
+    with ThreadPoolExecutor(thread_count) as threads:
+        list(threads.map(numpy.copyto, *(numpy.array_split(side, thread_count) for side in pair)))
 
 
 def connect(address: str, timeout: float) -> Connection:
@@ -86,7 +86,7 @@ class Segment:
             folder = "/dev/shm" if Path("/dev/shm").is_dir() else tempfile.gettempdir()
             self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
             try:
-                for start in range(0, size, len(_ZEROS)):  # written, so that a lack of room is an error and not SIGBUS
+                for start in range(0, size, len(_ZEROS)):  # Now a full disk is an error here, not SIGBUS later.
                     self._file.write(_ZEROS[: size - start])
                 self._file.flush()
             except OSError as error:

@@ -9,11 +9,11 @@
 namespace kvferry {
 
 // Moves positions [begin, end) of a copy. The bytes are visible to other cores when it returns.
-using Mover = void (*)(const Copy& copy, uint64_t begin, uint64_t end);
+using CopyFunction = void (*)(const Copy& copy, uint64_t begin, uint64_t end);
 
 // The instruction sets that this processor has, fastest first.
 std::vector<std::string> instruction_sets();
 
-Mover mover(const std::string& instruction_set);
+CopyFunction copy_function(const std::string& instruction_set);
 
 }  // namespace kvferry

@@ -1,4 +1,4 @@
-#include "movers.h"
+#include "cpu_copy.h"
 
 #include <cstring>
 #include <utility>
@@ -12,20 +12,20 @@
 namespace kvferry {
 namespace {
 
-constexpr uint64_t kLine = 64;
+constexpr uint64_t kCacheLine = 64;
 constexpr uint64_t kBurst = 256;  // below this, the partial lines at the ends cost more than streaming saves
 constexpr uint64_t kLookahead = 1024;
 
-// Each of these writes one aligned cache line past the caches, which saves reading the line first.
+// Each of these writes one aligned cache line with non-temporal stores, which saves reading the line first.
 struct Portable {
-    static void line(char* to, const char* from) { std::memcpy(to, from, kLine); }
+    static void line(char* to, const char* from) { std::memcpy(to, from, kCacheLine); }
     static void fence() {}
 };
 
 #if defined(__x86_64__)
 struct Sse2 {
     static void line(char* to, const char* from) {
-        for (uint64_t at = 0; at < kLine; at += 16)
+        for (uint64_t at = 0; at < kCacheLine; at += 16)
             _mm_stream_si128((__m128i*)(to + at), _mm_loadu_si128((const __m128i*)(from + at)));
     }
     static void fence() { _mm_sfence(); }
@@ -33,7 +33,7 @@ struct Sse2 {
 
 struct Avx2 : Sse2 {
     __attribute__((target("avx2"))) static void line(char* to, const char* from) {
-        for (uint64_t at = 0; at < kLine; at += 32)
+        for (uint64_t at = 0; at < kCacheLine; at += 32)
             _mm256_stream_si256((__m256i*)(to + at), _mm256_loadu_si256((const __m256i*)(from + at)));
     }
 };
@@ -46,7 +46,7 @@ struct Avx512 : Sse2 {
 #elif defined(__aarch64__)
 struct Neon {
     static void line(char* to, const char* from) {
-        for (uint64_t at = 0; at < kLine; at += 32) {
+        for (uint64_t at = 0; at < kCacheLine; at += 32) {
             const uint8x16_t low = vld1q_u8((const uint8_t*)from + at), high = vld1q_u8((const uint8_t*)from + at + 16);
             asm volatile("stnp %q0, %q1, [%2]" : : "w"(low), "w"(high), "r"(to + at) : "memory");
         }
@@ -61,59 +61,60 @@ struct Move {
     uint64_t size;
 };
 
-inline Move orient(const Copy& copy, const Span& span) {
+inline Move to_move(const Copy& copy, const Span& span) {
     char *device = reinterpret_cast<char*>(span.device), *host = reinterpret_cast<char*>(copy.memory->pool + span.host);
     return copy.to_host ? Move{host, device, span.size} : Move{device, host, span.size};
 }
 
-// A part of a range. One stream of reads leaves memory idle at every fragment and page, so four take turns.
-struct Strand {
-    Strand(const Copy& copy, uint64_t begin, uint64_t end) : cursor(copy.addresses(), begin, end) {
-        now = orient(copy, cursor.next()), next = orient(copy, cursor.next());
+// A quarter of the range that is being copied. A single sequence of reads stalls at the start of every fragment and
+// page, so four sequences are interleaved.
+struct Subrange {
+    Subrange(const Copy& copy, uint64_t begin, uint64_t end) : cursor(copy.addresses(), begin, end) {
+        current = to_move(copy, cursor.next()), next = to_move(copy, cursor.next());
     }
 
     Cursor cursor;
-    Move now, next;
+    Move current, next;
 };
 
-// Moves about a burst. False if nothing was left.
-template <class Set>
-inline bool take_turn(const Copy& copy, Strand& strand) {
-    auto& [to, from, size] = strand.now;
+// Copies about kBurst bytes of a subrange. Returns false if nothing was left.
+template <class InstructionSet>
+inline bool copy_burst(const Copy& copy, Subrange& subrange) {
+    auto& [to, from, size] = subrange.current;
     if (size == 0) return false;
-    uint64_t moved = -reinterpret_cast<uintptr_t>(to) % kLine;
+    uint64_t moved = -reinterpret_cast<uintptr_t>(to) % kCacheLine;
     if (size < kBurst + moved) {
         std::memcpy(to, from, moved = size);
     } else {
         if (moved) std::memcpy(to, from, moved);
-        // The processor's prefetcher loses the trail at every fragment, so the reads ahead cross into `next` by hand.
-        const char* ahead = size > kLookahead ? from + kLookahead : strand.next.from + (kLookahead - size);
-        for (uint64_t at = 0; at < kBurst; at += kLine) {
+        // The hardware prefetcher cannot predict where the next fragment is, so these prefetches run on into it.
+        const char* ahead = size > kLookahead ? from + kLookahead : subrange.next.from + (kLookahead - size);
+        for (uint64_t at = 0; at < kBurst; at += kCacheLine) {
             __builtin_prefetch(ahead + at, 0, 2);
-            Set::line(to + moved + at, from + moved + at);
+            InstructionSet::line(to + moved + at, from + moved + at);
         }
         moved += kBurst;
     }
     to += moved, from += moved, size -= moved;
     if (size == 0) {
-        strand.now = std::exchange(strand.next, orient(copy, strand.cursor.next()));
-        __builtin_prefetch(strand.next.from);
+        subrange.current = std::exchange(subrange.next, to_move(copy, subrange.cursor.next()));
+        __builtin_prefetch(subrange.next.from);
     }
     return true;
 }
 
-template <class Set>
+template <class InstructionSet>
 inline void move_range(const Copy& copy, uint64_t begin, uint64_t end) {
-    const uint64_t part = (end - begin) / 4 / kBurst * kBurst;
-    Strand strands[] = {{copy, begin, begin + part},
-                        {copy, begin + part, begin + 2 * part},
-                        {copy, begin + 2 * part, begin + 3 * part},
-                        {copy, begin + 3 * part, end}};
+    const uint64_t quarter = (end - begin) / 4 / kBurst * kBurst;
+    Subrange subranges[] = {{copy, begin, begin + quarter},
+                            {copy, begin + quarter, begin + 2 * quarter},
+                            {copy, begin + 2 * quarter, begin + 3 * quarter},
+                            {copy, begin + 3 * quarter, end}};
     for (bool more = true; more;) {
         more = false;
-        for (Strand& strand : strands) more |= take_turn<Set>(copy, strand);
+        for (Subrange& subrange : subranges) more |= copy_burst<InstructionSet>(copy, subrange);
     }
-    Set::fence();
+    InstructionSet::fence();
 }
 
 #if defined(__x86_64__)
@@ -126,17 +127,17 @@ __attribute__((target("avx512f"), flatten)) void move_avx512(const Copy& copy, u
 }
 #endif
 
-std::vector<std::pair<std::string, Mover>> supported() {
-    std::vector<std::pair<std::string, Mover>> movers;
+std::vector<std::pair<std::string, CopyFunction>> supported() {
+    std::vector<std::pair<std::string, CopyFunction>> functions;
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx512f")) movers.emplace_back("avx512", move_avx512);
-    if (__builtin_cpu_supports("avx2")) movers.emplace_back("avx2", move_avx2);
-    movers.emplace_back("sse2", move_range<Sse2>);
+    if (__builtin_cpu_supports("avx512f")) functions.emplace_back("avx512", move_avx512);
+    if (__builtin_cpu_supports("avx2")) functions.emplace_back("avx2", move_avx2);
+    functions.emplace_back("sse2", move_range<Sse2>);
 #elif defined(__aarch64__)
-    movers.emplace_back("neon", move_range<Neon>);
+    functions.emplace_back("neon", move_range<Neon>);
 #endif
-    movers.emplace_back("portable", move_range<Portable>);
-    return movers;
+    functions.emplace_back("portable", move_range<Portable>);
+    return functions;
 }
 
 }  // namespace
@@ -147,7 +148,7 @@ std::vector<std::string> instruction_sets() {
     return names;
 }
 
-Mover mover(const std::string& instruction_set) {
+CopyFunction copy_function(const std::string& instruction_set) {
     for (const auto& [name, function] : supported())
         if (name == instruction_set) return function;
     throw std::invalid_argument("this processor has no instruction set named " + instruction_set);

@@ -40,7 +40,7 @@ def force(monkeypatch, method):
     monkeypatch.setattr(trial, "choose_methods", lambda gpu, fragments, _: choose(gpu, fragments, [method]))
 
 
-class Shuttle:
+class CopyHarness:
     def __init__(self, stack, tensors, pool_size=1 << 20):
         fd = create_pool(pool_size)
         self.pool = stack.enter_context(closing(PoolMapping(fd)))
@@ -49,13 +49,13 @@ class Shuttle:
         self.shard_size = layout.geometry.shard_size
         self._tasks, self._results = count(), defaultdict(Future)
         report = lambda task, succeeded: self._results[task].set_result(succeeded)  # noqa: E731
-        self.ferry = stack.enter_context(closing(CopyEngine(layout, self.pool, 0, report)))
+        self.engine = stack.enter_context(closing(CopyEngine(layout, self.pool, 0, report)))
 
     def move(self, blocks, pages, *, to_host):
         """A future of whether it succeeded. `pages` are numbers, not offsets."""
         task, offsets = next(self._tasks), [page * self.shard_size for page in pages]
         result = self._results[task]
-        self.ferry.submit(task, array("q", blocks).tobytes(), array("q", offsets).tobytes(), to_host)
+        self.engine.submit(task, array("q", blocks).tobytes(), array("q", offsets).tobytes(), to_host)
         return result
 
     def page(self, number):
@@ -71,19 +71,19 @@ def check_round_trip(stack, layout, place, adopt=list):
     shape, layers, used = LAYOUTS[layout]
     expected = [random_bytes(shape, seed) for seed in range(layers)]
     storages = [place(storage.clone()) for storage in expected]
-    shuttle = Shuttle(stack, adopt([storage[..., used] for storage in storages]))
+    harness = CopyHarness(stack, adopt([storage[..., used] for storage in storages]))
     half, rng = shape[1] // 2, random.Random(0)
     blocks = [0, 1, *rng.sample(range(2, 2 * half), 2 * half - 2)]  # some neighbours, for DMA to merge
     pages = [0, 1, 2, *rng.sample(range(3, half + 1), half - 3)]
 
-    assert shuttle.move(blocks[:half], pages, to_host=True).result(WAIT)
-    pool = bytearray(shuttle.pool.size)
+    assert harness.move(blocks[:half], pages, to_host=True).result(WAIT)
+    pool = bytearray(harness.pool.size)
     for block, page in zip(blocks, pages, strict=False):
-        start = page * shuttle.shard_size
-        pool[start : start + shuttle.shard_size] = shard([storage[..., used] for storage in expected], block)
-    assert bytes(shuttle.pool.buffer) == pool
+        start = page * harness.shard_size
+        pool[start : start + harness.shard_size] = shard([storage[..., used] for storage in expected], block)
+    assert bytes(harness.pool.buffer) == pool
 
-    assert shuttle.move(blocks[half:], pages, to_host=False).result(WAIT)
+    assert harness.move(blocks[half:], pages, to_host=False).result(WAIT)
     for storage, wanted in zip(storages, expected, strict=True):
         wanted[:, blocks[half:], used] = wanted[:, blocks[:half], used]
         assert torch.equal(storage.cpu(), wanted)
