@@ -84,3 +84,17 @@ def test_shutdown_finishes_or_cancels_what_is_queued_and_refuses_more(cancel_fut
     gate.set()
     pool.shutdown()
     assert (running.done(), queued.done(), queued.cancelled()) == (True, True, cancel_futures)
+
+
+def test_a_thread_that_cannot_start_is_tried_again_and_started_threads_are_never_needed_again(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    with AffinityPool(2) as pool:
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+        with pytest.raises(RuntimeError, match="can't start"):
+            pool.submit(int, affinity_key="a")
+        monkeypatch.undo()
+        pool.start_threads()
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+        assert [pool.submit(str.upper, key, affinity_key=key).result(30) for key in "ab"] == ["A", "B"]

@@ -58,6 +58,12 @@ class AffinityPool:
             binding.worker.queue.put((future, fn, args, kwargs, binding))
         return future
 
+    def start_threads(self) -> None:
+        """Start every thread now, so that no later `submit` can fail for lack of one."""
+        with self._lock:
+            for worker in self._workers:
+                self._start(worker)
+
     def release(self, affinity_key: Hashable) -> None:
         """Free the key's thread for other keys, once the work already submitted under it is done."""
         with self._lock:
@@ -90,12 +96,16 @@ class AffinityPool:
         if worker.keys and not self._warned:
             self._warned = True
             log.warning("%s has more keys than its %d threads, so keys now share", self._name, len(self._workers))
-        if worker.thread is None:
-            worker.thread = threading.Thread(target=self._serve, args=(worker,), name=self._name, daemon=True)
-            worker.thread.start()
+        self._start(worker)
         worker.keys += 1
         binding = self._bindings[key] = _Binding(key, worker)
         return binding
+
+    def _start(self, worker: _Worker) -> None:
+        if worker.thread is None:
+            thread = threading.Thread(target=self._serve, args=(worker,), name=self._name, daemon=True)
+            thread.start()
+            worker.thread = thread  # Only now, so that a start which failed is tried again.
 
     def _unbind_if_idle(self, binding: _Binding) -> None:
         if binding.released and not binding.unfinished:

@@ -81,8 +81,7 @@ class CopyEngine:
                     stream = stack.enter_context(closing(self._backend.open_stream(lane == _STORE_LANE)))
                     self._lanes.append(_Lane(stream))
                 self._threads = stack.enter_context(AffinityPool(len(self._lanes), "kvferry-lane"))
-                for lane in range(len(self._lanes)):
-                    self._threads.submit(lambda: None, affinity_key=lane)  # Starts its thread on the device's CPUs.
+                self._threads.start_threads()  # Here, so that they run on the device's CPUs.
             self._stack = stack.pop_all()
         self.cpus, self.staging_size = self._backend.cpus, self._backend.staging_size
 

@@ -45,6 +45,7 @@ class ThreadedTier(Tier):
     def __init__(self, context: TierContext) -> None:
         self.context = context
         self._threads = AffinityPool(self.readers + self.max_writes + _OTHER_THREADS, f"kvferry-{self.name}")
+        self._threads.start_threads()  # A failure to start one later, on the core's thread, would end the process.
         self._read_threads = cycle([("read", number) for number in range(self.readers)])
         self._write_threads = cycle([("write", number) for number in range(self.max_writes)])
         self._last_error = ""

@@ -15,6 +15,7 @@ import redis
 from kvferry.core.index.pages import Pages
 from kvferry.core.index.runs import NamespaceIndex
 from kvferry.core.tier import Cleared, Counted, Flushed
+from kvferry.manager.deadline import Deadline
 from kvferry.protocol.keys import KEY_SIZE
 from kvferry.tiers.base import ThreadedTier, TierContext
 from kvferry.tiers.remote.pages import ReadResult, RemotePages
@@ -28,7 +29,7 @@ _POLL_INTERVAL = 0.2
 _HEALTHY_REPLY = 0.25  # After an outage, the tier is used again once every node answers within this many seconds.
 _SILENCE_LIMIT = 2.0  # An idle tier counts as down when polls have failed for this long.
 _CLEAR_TIMEOUT = 15.0
-_LOOKUP_TIME = 0.25  # The core waits 0.4 s for a count. The rest is for the batch that is under way.
+_LOOKUP_TIME = 0.25  # Well within the core's deadline for a count, which must also cover the batch under way.
 _LOOKUP_TURN = 0.01  # A long lookup gives up its thread this often, so that short ones do not wait behind it.
 _LARGEST_BATCH = 1024
 _LOOKUP_THREADS = 4
@@ -43,7 +44,7 @@ class _Clear:
 
     model: str | None
     then: Cleared | None  # None once the caller has been told of a failure. The clear is still sent when it can be.
-    deadline: float
+    deadline: Deadline
     sent: bool = False
     model_was_known: bool = False
 
@@ -68,7 +69,7 @@ class RemoteTier(ThreadedTier):
         self._outage: str | None = None  # Why the server is bypassed, while it is.
         self._is_replica = False
         self._write_problem: str | None = None
-        self._write_problem_ends = 0.0
+        self._write_problem_shown = Deadline(0)
         self._failure_since_flush: str | None = None
         self._next_poll = 0.0  # Infinite while a poll is under way.
         self._started = self._last_good_poll = time.monotonic()
@@ -93,13 +94,13 @@ class RemoteTier(ThreadedTier):
         return len(keys) // KEY_SIZE if self._serves(namespace) else 0
 
     def count(self, namespace: NamespaceIndex, keys: bytes, then: Counted) -> None:
-        deadline, found = time.monotonic() + _LOOKUP_TIME, 0
+        deadline, found = Deadline(_LOOKUP_TIME), 0
 
         def take_turn() -> bool:
             """Returns whether there is more to count."""
             nonlocal found
-            turn_ends = time.monotonic() + _LOOKUP_TURN
-            pages = self._open_pages(namespace) if time.monotonic() < deadline else None
+            turn = Deadline(_LOOKUP_TURN)
+            pages = self._open_pages(namespace) if deadline.remaining else None
             while pages and found * KEY_SIZE < len(keys):
                 size = min(
                     1 + 32 * found, _LARGEST_BATCH
@@ -108,7 +109,7 @@ class RemoteTier(ThreadedTier):
                 found += present
                 if present < size:
                     break
-                if time.monotonic() > turn_ends:
+                if not turn.remaining:
                     return True
             return False
 
@@ -167,7 +168,7 @@ class RemoteTier(ThreadedTier):
     def clear(self, model: str | None, then: Cleared) -> None:
         # This clear does the work of an earlier one of the same model that is only waiting to be sent again.
         self._clears = [clear for clear in self._clears if clear.then or clear.model != model]
-        self._clears.append(_Clear(model, then, time.monotonic() + _CLEAR_TIMEOUT))
+        self._clears.append(_Clear(model, then, Deadline(_CLEAR_TIMEOUT)))
         if self._next_poll != math.inf:
             self._poll()
 
@@ -181,10 +182,9 @@ class RemoteTier(ThreadedTier):
         self._outage = self._outage or "the server did not answer in time"
 
     def tick(self) -> None:
-        now = time.monotonic()
-        if now > self._write_problem_ends:
+        if not self._write_problem_shown.remaining:
             self._write_problem = None
-        if now >= self._next_poll:
+        if time.monotonic() >= self._next_poll:
             self._poll()
 
     def close(self) -> None:
@@ -226,7 +226,7 @@ class RemoteTier(ThreadedTier):
         else:
             problem = f"the server refuses writes: {self._server.redact(error)}"
         self._report_error(problem)
-        self._write_problem, self._write_problem_ends = problem, time.monotonic() + _WRITE_PROBLEM_TIME
+        self._write_problem, self._write_problem_shown = problem, Deadline(_WRITE_PROBLEM_TIME)
         return problem
 
     def _go_down(self, error: Exception) -> str:
@@ -287,7 +287,7 @@ class RemoteTier(ThreadedTier):
             clear.then, report = None, ConnectionError(self._server.redact(outcome))
         elif self._tokens.has_stood(clear.model) and not self._is_replica:
             clear.then = None
-        elif time.monotonic() > clear.deadline:
+        elif not clear.deadline.remaining:
             clear.then, report = None, ConnectionError("the server restarted or failed over, and lost the clear")
         if clear.sent and not clear.then and clear in self._clears:
             self._clears.remove(clear)
