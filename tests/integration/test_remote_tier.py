@@ -291,11 +291,12 @@ def test_pages_in_format_1_are_served_by_a_server_that_has_kept_running(server, 
     assert host(server.url).count(OLD) == host(server.url).read(OLD) == BLOCKS
 
 
-def test_pages_in_format_1_are_not_served_from_a_snapshot(server, host):
+def test_pages_in_format_1_are_not_served_from_a_snapshot(server, host, caplog):
     store_in_format_1(server, OLD)
     server.client.save()
     server.restart()
     assert (len(server.pages()), host(server.url).read(OLD)) == (BLOCKS, 0)
+    assert "may have lost a clear" in caplog.text
 
 
 @pytest.mark.parametrize(

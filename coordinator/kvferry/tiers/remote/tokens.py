@@ -12,6 +12,7 @@ seen is replaced at once, sealed or not.
 """
 
 import hashlib
+import logging
 import math
 import secrets
 import threading
@@ -22,8 +23,10 @@ from typing import Any, NamedTuple
 
 import redis
 
-from kvferry.tiers.remote.seals import CLEAR_WAIT, TOKEN_LIFETIME_MS, Seals, Token, allowed_seals
+from kvferry.tiers.remote.seals import CLEAR_WAIT, TOKEN_LIFETIME_MS, Seals, Token, Verdict, allowed_seals
 from kvferry.tiers.remote.server import KEY_PREFIX, Command, Connection, Server, raise_refusals
+
+log = logging.getLogger(__name__)
 
 _RANDOM_BYTES = 16
 # A token that a clear made has one of these before its random bytes. Its age is then the age of that clear.
@@ -61,6 +64,7 @@ class Tokens:
         self._known = {_token_name(None): _Known()}
         self._lock = threading.Lock()  # Held while `_known` is brought up to date.
         self._seal_options: dict[str, bool] | None = None
+        self._reported: dict[bytes, bytes] = {}  # By name, the last token that was logged as not trusted.
         self.changes = 0  # Rises whenever a token that this host trusted is gone, and its pages with it.
 
     def scope(self, model: str, *, for_writing: bool = False) -> Scope | None:
@@ -104,7 +108,7 @@ class Tokens:
     def _verify_on_node(self, connection: Connection, names: list[bytes], for_writing: bool) -> None:
         asked = time.monotonic()
         replies = self._read(connection, names, asked)
-        round_trip = time.monotonic() - asked
+        answered = time.monotonic()
         found = {
             name: Token(name, value, (TOKEN_LIFETIME_MS - time_left + 1) / 1000)
             for name, value, time_left in zip(names, replies[::2], replies[1::2], strict=True)
@@ -113,21 +117,25 @@ class Tokens:
         seals = self._seals(connection)
         verdicts = dict(zip(found, seals.check(list(found.values())), strict=True))
         for name in names:
-            before, token = self._known.get(name, _Known()), found.get(name)
+            token, verdict = found.get(name), verdicts.get(name, Verdict(sealed=False, renewals=[]))
             value = token.value if token else None
-            its_clear = asked - token.age if token and len(token.value) > _RANDOM_BYTES else _NEVER
-            cleared_at = max(before.cleared_at, its_clear)
-            unchanged = value is not None and value == before.value
-            lacks_a_clear = not unchanged and its_clear + round_trip + _ROUNDING < before.cleared_at
-            trusted = token is not None and not lacks_a_clear and (verdicts[name].sealed or before.confirms(value))
-            first_seen = before.first_seen if unchanged else asked + round_trip
-            known = _Known(value if trusted else None, first_seen, asked, cleared_at)
+            known, lacks_a_clear = _assess(self._known.get(name, _Known()), token, verdict.sealed, asked, answered)
             self._remember(name, known)
-            if trusted and not (for_writing and _is_unused(value)):
-                if renewals := verdicts[name].renewals:
-                    connection.execute(renewals)  # A full or read-only server refuses them, and is read all the same.
-            elif for_writing or lacks_a_clear:
+            if value and not known.value:
+                self._report_distrust(name, value)
+            if lacks_a_clear or (for_writing and _is_unused(known.value)):
                 self._replace(connection, seals, name, value, for_writing)
+            elif known.value and verdict.renewals:
+                connection.execute(verdict.renewals)  # A full or read-only server refuses them, but can still be read.
+
+    def _report_distrust(self, name: bytes, value: bytes) -> None:
+        if self._reported.get(name) != value:
+            self._reported[name] = value
+            log.warning(
+                "the remote server has restarted or failed over, and may have lost a clear; "
+                "its pages under %s are misses until they are stored again",
+                name.decode(),
+            )
 
     def _read(self, connection: Connection, names: list[bytes], asked: float) -> list[Any]:
         try:
@@ -159,6 +167,25 @@ class Tokens:
     def _seals(self, connection: Connection) -> Seals:
         self._seal_options = self._seal_options or allowed_seals(connection)
         return Seals(connection, **self._seal_options)
+
+
+def _assess(before: _Known, token: Token | None, sealed: bool, asked: float, answered: float) -> tuple[_Known, bool]:
+    """Combine what was known with a token that the server showed at some time from `asked` to `answered`.
+
+    Returns what is known now, and whether the server lacks a clear that this host knows of.
+    """
+    value = token.value if token else None
+    clear_age = token.age if token and len(token.value) > _RANDOM_BYTES else math.inf
+    unchanged = value is not None and value == before.value
+    lacks_a_clear = not unchanged and answered - clear_age + _ROUNDING < before.cleared_at
+    trusted = not lacks_a_clear and (sealed or before.confirms(value))
+    known = _Known(
+        value=value if trusted else None,
+        first_seen=before.first_seen if unchanged else answered,
+        last_seen=asked,
+        cleared_at=max(before.cleared_at, asked - clear_age),
+    )
+    return known, lacks_a_clear
 
 
 def _write(
