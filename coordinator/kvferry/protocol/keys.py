@@ -9,6 +9,7 @@ Where an image or other medium starts in a block, its digest and position are fi
 import hashlib
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, overload
 
 import msgspec
@@ -20,8 +21,16 @@ _TOKEN_SIZE = 4
 
 
 def split(packed: bytes) -> tuple[bytes, ...]:
-    # struct.unpack would be shorter, but would cache one compiled format for every length.
-    return struct.Struct(f"{KEY_SIZE}s" * (len(packed) // KEY_SIZE)).unpack(packed)
+    count = len(packed) // KEY_SIZE
+    # A store splits the same keys several times. Long formats are not cached, because they take 32 bytes a key.
+    return (_cached_format if count <= 256 else _format)(count).unpack(packed)
+
+
+def _format(count: int) -> struct.Struct:
+    return struct.Struct(f"{KEY_SIZE}s" * count)
+
+
+_cached_format = lru_cache(maxsize=4)(_format)
 
 
 class Keys(Sequence[bytes]):

@@ -5,7 +5,7 @@ import hashlib
 import struct
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import pairwise, repeat
+from itertools import repeat
 
 import numpy
 from numpy.typing import NDArray
@@ -134,27 +134,35 @@ def _make_runs(
     disk: Recovered, namespaces: list[NamespaceIndex], is_leaf: NDArray[numpy.bool_]
 ) -> NDArray[numpy.object_]:
     """The runs, numbered from 1 and linked to their parents. The leaves are marked as queued."""
-    keys, offsets = disk.keys.tobytes(), disk.offsets.tobytes()
-    bounds = numpy.append(0, numpy.cumsum(disk.lengths))
     made = map(
         Run,
-        map(namespaces.__getitem__, disk.namespace_of.data),
+        numpy.fromiter(namespaces, object).take(disk.namespace_of).tolist(),
         range(1, len(disk.lengths) + 1),
-        [keys[start:stop] for start, stop in pairwise((bounds * KEY_SIZE).data)],
-        [offsets[start:stop] for start, stop in pairwise((bounds * OFFSET_SIZE).data)],
+        _pack(disk.keys, disk.lengths),
+        _pack(disk.offsets.view(f"V{OFFSET_SIZE}"), disk.lengths),
         repeat(UNUSED),
         repeat(True),
-        (is_leaf.astype(numpy.int64) << UNUSED.kind).data,
+        (is_leaf.astype(numpy.int64) << UNUSED.kind).tolist(),
     )
     runs = numpy.fromiter(made, object, len(disk.lengths))
     linked = numpy.flatnonzero(disk.parents >= 0)
-    for run, parent in zip(runs[linked].tolist(), runs[disk.parents[linked]].tolist(), strict=True):
-        run.parent = parent
+    for run, parent in zip(runs.take(linked).tolist(), runs.take(disk.parents[linked]).tolist(), strict=True):
         if parent.children is None:
-            parent.children = untracked({run: None})
-        else:
-            parent.children[run] = None
+            parent.children = untracked({})
+        parent.children[run] = None
+        run.parent = parent
     return runs
+
+
+def _pack(items: NDArray[numpy.void], lengths: Integers) -> list[bytes]:
+    """For each run, a string of its blocks' items. Where runs are many, most have one block and need no slicing."""
+    stops = numpy.cumsum(lengths)
+    strings: list[bytes] = items.take(stops - 1).tolist()
+    longer = numpy.flatnonzero(lengths > 1)
+    whole, stops, lengths = items.tobytes(), stops[longer] * items.itemsize, lengths[longer] * items.itemsize
+    for run, start, stop in zip(longer.data, (stops - lengths).data, stops.data, strict=True):
+        strings[run] = whole[start:stop]
+    return strings
 
 
 def _groups(labels: Integers) -> Iterator[tuple[int, Integers]]:

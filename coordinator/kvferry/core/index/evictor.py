@@ -195,11 +195,7 @@ class Evictor:
             if keep < run.blocks:
                 self._allocator.give(run.namespace.page_size, self.evict(run, run.blocks - keep))
         for run, pages in vacancy.cleared:
-            remaining = run.pages()
-            taken = array("q", [page for page in pages if page in remaining])  # An earlier vacancy may have taken one.
-            for page in taken:
-                remaining.remove(page)
-            run.offsets = remaining.tobytes()
+            taken = array("q", filter(run.remove_page, pages))  # An earlier vacancy may have taken one of them.
             self._allocator.give(run.namespace.page_size, taken)
             self._ledger.evict(self._tier, len(taken) * run.namespace.page_size)
 
@@ -240,14 +236,16 @@ class Evictor:
 
     def _take_from_cleared(self, size: int, wanted: int) -> Pages:
         """Allocate pages in the room of cleared runs, without waiting for `collect` to free them all."""
-        pages = no_pages()
+        pages, scattered = no_pages(), False
         while len(pages) < wanted and self._cleared_leaves:
-            self._free_cleared()
-            found = self._allocator.take(size, wanted - len(pages))
-            if not found and self._cleared_leaves:  # The freed pages are too scattered to hold a larger one.
+            if scattered:
                 found, _ = self._vacate_slots(size, wanted - len(pages), allowance=0)
-            if not found:
-                break
+                if not found:
+                    break
+            else:
+                self._free_cleared()
+                found = self._allocator.take(size, wanted - len(pages))
+                scattered = not found  # The freed pages lie too far apart to hold a larger one.
             pages += found
         return pages
 

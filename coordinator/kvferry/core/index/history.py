@@ -1,4 +1,4 @@
-"""What was used when, remembered beyond eviction, and how the tier is doing against LRU.
+"""The adaptive policy's ghost cache: what was used when, even if it is evicted, and the tier's score against LRU.
 
 Time is counted in ticks, one for each visit. The newest visits, up to the tier's capacity, are what LRU would hold.
 """
@@ -11,14 +11,14 @@ from kvferry.core.index.runs import UNUSED, Stamp, shared_prefix
 from kvferry.core.index.table import untracked
 from kvferry.protocol.keys import KEY_SIZE
 
-_PRINT_SIZE = 4  # bytes kept of an evicted key; a false match misleads the policy, never a lookup
-_VISIT_SIZE = 448  # about what a visit and its table entries take
-_BUDGET_PER_BLOCK = 16  # bytes of history beyond what LRU would hold, for each block that it would hold
+_FINGERPRINT_SIZE = 4  # Bytes kept of an evicted key. A false match misleads the policy, but never a lookup.
+_VISIT_SIZE = 448  # About how many bytes a visit and its table entries take.
+_BUDGET_PER_BLOCK = 16  # Bytes of history beyond what LRU would hold, for each block that it would hold.
 _LEAST_BUDGET = 8 << 20
 
-_ALLOWANCE = 0.005  # the share of LRU's hits that may be lost in trying to beat it
-_AMENDS = 0.2  # the share of a hit that is credited when only caution lost it
-_RESERVE = 0.125  # the most that such credit adds up to, as a share of the capacity, until gains repay it
+_ALLOWANCE = 0.005  # The share of LRU's hits that may be lost in trying to beat it.
+_CAUTION_CREDIT = 0.2  # The share of a hit that is credited when it was lost only by falling back to LRU's order.
+_RESERVE = 0.125  # The most that such credit adds up to, as a share of the capacity, until gains repay it.
 _STEPS = list(enumerate(AGES))[1:]
 
 
@@ -26,21 +26,21 @@ class Visit(Stamp):
     """Consecutive blocks of a prompt that were last used together. The end of them may have been evicted."""
 
     page_size: int = 0
-    turns: int = 0  # how often they have come back
-    added: int = 0  # how many were new
-    shared: bool = False  # prompts part ways at their end
-    stray: bool = False
-    loaded: bool = False  # their last use was a load, so the next store is the same request's
-    source: "Visit | None" = None  # the visit that they came back from, until new blocks follow
-    began_with: int = 0
-    blocks: int = 0  # how many have not come back since
-    held: int = 0  # how many of those LRU would hold
-    evicted: bytes = b""  # the prints of those that are evicted
+    turns: int = 0  # How often they have come back.
+    added: int = 0  # How many were new.
+    shared: bool = False  # Prompts fork at their end.
+    stray: bool = False  # Their prefix was not cached.
+    loaded: bool = False  # Their last use was a load, so the next store belongs to the same request.
+    source: "Visit | None" = None  # The visit that they came back from, until new blocks follow.
+    began_with: int = 0  # How many there were when the visit was recorded.
+    blocks: int = 0  # How many have not come back since.
+    held: int = 0  # How many of those LRU would hold.
+    evicted: bytes = b""  # The fingerprints of those that are evicted.
 
     @property
     def at_risk(self) -> int:
         """The bytes that LRU would hold and the tier does not."""
-        blocks = self.held - self.blocks + len(self.evicted) // _PRINT_SIZE
+        blocks = self.held - self.blocks + len(self.evicted) // _FINGERPRINT_SIZE
         return blocks * self.page_size if blocks > 0 else 0
 
 
@@ -49,47 +49,47 @@ class History:
         self.now = 0
         self.odds = Odds()
         self._capacity = capacity
-        self._recent: OrderedDict[int, Visit] = untracked(
-            OrderedDict()
-        )  # by tick, those of which LRU would hold something
+        # The visits by tick: those of which LRU would hold something, and those before them.
+        self._recent: OrderedDict[int, Visit] = untracked(OrderedDict())
         self._older: OrderedDict[int, Visit] = untracked(OrderedDict())
-        self._evicted: dict[bytes, Visit] = untracked({})  # by the first print of what is evicted
-        self._print_bytes = self._held_bytes = self._held_blocks = self._at_risk = 0
-        self._lead = 0.0  # bytes hit, less LRU's, plus allowances
+        self._evicted: dict[bytes, Visit] = untracked({})  # By the fingerprint of their first evicted block.
+        self._fingerprint_bytes = self._held_bytes = self._held_blocks = self._at_risk = 0
+        self._lead = 0.0  # The bytes that hit, less those that would have under LRU, plus allowances.
         self._lru_hit = self._lru_evicted = 0.0
         self._reserve = _RESERVE * capacity
-        self._price = 0.0  # the worth of what the policy last wanted to evict
+        self._victim_worth = 0.0  # The worth of what the policy last wanted to evict.
 
     def affords(self, size: int, worth: float) -> bool:
         """Whether the lead covers the hits that LRU may yet get and the tier miss, if `size` more bytes go early."""
-        self._price = worth
+        self._victim_worth = worth
         return (self._at_risk + size) * self._lru_hit <= self._lead * (self._lru_hit + self._lru_evicted)
 
     def note_evicted(self, visit: Visit, keys: bytes) -> None:
         """Remember the keys that are evicted from the end of what is cached of `visit`."""
         if self._remembers(visit):
-            self._set_evicted(visit, _prints(keys) + visit.evicted)
+            self._set_evicted(visit, _fingerprints(keys) + visit.evicted)
 
     def recall(self, keys: bytes, page_size: int) -> Iterator[tuple[int, int, Stamp]]:
         """Count keys that are not cached as missed, and divide them by the visit that they were evicted from."""
-        prints, start = _prints(keys), 0
-        while (visit := self._evicted.get(prints[:_PRINT_SIZE])) and visit.page_size == page_size:
-            length = min(len(prints), len(visit.evicted))
-            blocks = shared_prefix(prints[:length], visit.evicted[:length], _PRINT_SIZE)
-            self._set_evicted(visit, visit.evicted[blocks * _PRINT_SIZE :])
+        fingerprints, start = _fingerprints(keys), 0
+        while (visit := self._evicted.get(fingerprints[:_FINGERPRINT_SIZE])) and visit.page_size == page_size:
+            length = min(len(fingerprints), len(visit.evicted))
+            blocks = shared_prefix(fingerprints[:length], visit.evicted[:length], _FINGERPRINT_SIZE)
+            self._set_evicted(visit, visit.evicted[blocks * _FINGERPRINT_SIZE :])
             visit.loaded = False
             self._lead -= blocks * page_size
-            if not visit.held and self.odds.worth(visit.kind, self.now - visit.tick) > self._price:
-                # Only caution lost these. An unlucky start must not hold the policy to LRU, where no lead is won.
-                amends = min(blocks * page_size * _AMENDS, self._reserve)
-                self._lead, self._reserve = self._lead + amends, self._reserve - amends
+            if not visit.held and self.odds.worth(visit.kind, self.now - visit.tick) > self._victim_worth:
+                # The policy would have kept these, but for its fallback to LRU's order. Without some credit for that,
+                # an unlucky start would keep it in that order, in which it can never win a lead.
+                credit = min(blocks * page_size * _CAUTION_CREDIT, self._reserve)
+                self._lead, self._reserve = self._lead + credit, self._reserve - credit
             yield start, start + blocks, visit
-            start, prints = start + blocks, prints[blocks * _PRINT_SIZE :]
-        if prints:
-            yield start, start + len(prints) // _PRINT_SIZE, UNUSED
+            start, fingerprints = start + blocks, fingerprints[blocks * _FINGERPRINT_SIZE :]
+        if fingerprints:
+            yield start, start + len(fingerprints) // _FINGERPRINT_SIZE, UNUSED
 
     def take(self, visit: Visit, blocks: int, returned: bool) -> None:
-        """The first `blocks` of a visit move to another. If they `returned`, they hit, unless `recall` saw them."""
+        """Move the first `blocks` out of a visit. If they `returned` they count as hits, less `recall`'s misses."""
         held = min(blocks, visit.held)
         if returned:
             self._lead += (blocks - held * (1 - _ALLOWANCE)) * visit.page_size
@@ -135,7 +135,7 @@ class History:
                 self._older[oldest.tick] = self._recent.pop(oldest.tick)
                 oldest.source = None
         budget = max(_LEAST_BUDGET, _BUDGET_PER_BLOCK * self._held_blocks)
-        while self._older and self._print_bytes + _VISIT_SIZE * len(self._older) > budget:
+        while self._older and self._fingerprint_bytes + _VISIT_SIZE * len(self._older) > budget:
             self._set_evicted(self._older.popitem(last=False)[1], b"")
         if (surplus := self._lead - 2 * self._capacity) > 0:
             self._lead -= surplus
@@ -156,17 +156,17 @@ class History:
         if visit.evicted:
             self._at_risk += visit.at_risk - before
 
-    def _set_evicted(self, visit: Visit, prints: bytes) -> None:
+    def _set_evicted(self, visit: Visit, fingerprints: bytes) -> None:
         if visit.evicted:
             self._at_risk -= visit.at_risk
-            if self._evicted.get(visit.evicted[:_PRINT_SIZE]) is visit:
-                del self._evicted[visit.evicted[:_PRINT_SIZE]]
-        self._print_bytes += len(prints) - len(visit.evicted)
-        visit.evicted = prints
-        if prints:
+            if self._evicted.get(visit.evicted[:_FINGERPRINT_SIZE]) is visit:
+                del self._evicted[visit.evicted[:_FINGERPRINT_SIZE]]
+        self._fingerprint_bytes += len(fingerprints) - len(visit.evicted)
+        visit.evicted = fingerprints
+        if fingerprints:
             self._at_risk += visit.at_risk
-            self._evicted[prints[:_PRINT_SIZE]] = visit
+            self._evicted[fingerprints[:_FINGERPRINT_SIZE]] = visit
 
 
-def _prints(keys: bytes) -> bytes:
-    return memoryview(keys).cast("I")[:: KEY_SIZE // _PRINT_SIZE].tobytes()
+def _fingerprints(keys: bytes) -> bytes:
+    return memoryview(keys).cast("I")[:: KEY_SIZE // _FINGERPRINT_SIZE].tobytes()

@@ -9,9 +9,9 @@ _SLOTS = 1 << 18
 
 
 class Misses:
-    """Blocks go in runs, and a lookup stops at the first that has gone, so one key is enough to remember a run by.
+    """Remembers why runs have gone. A lookup stops at the first missing block, so a run's first key is enough.
 
-    The table has a fixed size. A key picks its slot, which holds more of the key beside the reason.
+    The table has a fixed size. Some bits of a key pick its slot, which holds a fingerprint of it and the reason.
     """
 
     def __init__(self) -> None:
@@ -19,16 +19,16 @@ class Misses:
 
     def note(self, keys: bytes, reason: str) -> None:
         if keys:
-            slot, mark = _place(keys)
-            self._slots[slot] = mark * len(REASONS) + REASONS.index(reason)
+            slot, fingerprint = _place(keys)
+            self._slots[slot] = fingerprint * len(REASONS) + REASONS.index(reason)
 
     def explain(self, keys: bytes) -> str:
         """Why the first of `keys` is missing. One whose slot a later key has taken counts as never stored."""
-        slot, mark = _place(keys)
+        slot, fingerprint = _place(keys)
         found, reason = divmod(self._slots[slot], len(REASONS))
-        return REASONS[reason if found == mark else 0]
+        return REASONS[reason if found == fingerprint else 0]
 
 
 def _place(keys: bytes) -> tuple[int, int]:
-    mark, slot = divmod(int.from_bytes(keys[: KEY_SIZE // 2], "little"), _SLOTS)
-    return slot, mark
+    fingerprint, slot = divmod(int.from_bytes(keys[: KEY_SIZE // 2], "little"), _SLOTS)
+    return slot, fingerprint

@@ -9,14 +9,14 @@ from operator import mul
 # Where each step of age begins, in ticks. Steps widen geometrically, so no time scale is built in.
 AGES = [0, *(int(4 * 1.5**step) for step in range(40))]
 _WIDTHS = [later - age for age, later in zip(AGES, [*AGES[1:], 2 * AGES[-1]], strict=True)]
-_MEMORY = 1024  # visits behind each count: enough to know a rate within a few percent, and older ones fade
+_MEMORY = 1024  # Visits behind each count. That gives a rate to within a few percent, and older ones fade.
 
-STRAY = 0  # the kind of blocks whose prefix is not cached, which no lookup can reach
+STRAY = 0  # The kind of blocks whose prefix is not cached, which no lookup can reach.
 _COLUMNS = 16
 
 
 def kind_of(turns: int, added: int, shared: bool) -> int:
-    """A row for each doubling of `turns`; a column for shared prefixes, and one for each doubling of `added`."""
+    """Kinds form a grid: a row for each doubling of `turns`, and a column for each of `added` or for `shared`."""
     row = 1 + min(turns.bit_length(), 5)
     return row * _COLUMNS + (0 if shared else min(1 + added.bit_length(), _COLUMNS - 1))
 
@@ -58,7 +58,7 @@ class Odds:
         self._tallies[kind].returned[bisect_right(AGES, age) - 1] += share
 
     def _fit(self, steps: int) -> None:
-        # A shared prefix comes back with anyone's request and a conversation with its owner's: two time scales.
+        # Shared prefixes are fitted apart, because any request brings one back, but only one user a conversation.
         families: defaultdict[bool, dict[int, _Tally]] = defaultdict(dict)
         for kind, tally in self._tallies.items():
             if kind != STRAY:
@@ -105,7 +105,7 @@ def _corrections(groups: list[tuple[float, float]]) -> Iterable[float]:
 
 
 def _worths(hazards: list[float]) -> list[float]:
-    """Hits for each tick of waiting. A lean step is pooled with the richer ones after it, which it leads to."""
+    """The hit density at each step of age. A step is pooled with later, better ones, since waiting reaches those."""
     spans: list[tuple[float, float, int]] = []
     waiting = 1.0
     for hazard, width in zip(hazards, _WIDTHS, strict=False):

@@ -16,7 +16,7 @@ OFFSET_SIZE = 8
 # The state of a slot. One that is unchecked is free, unless a page of another size overlaps it.
 UNCHECKED, USED, BLOCKED = b"\0", b"\1", b"\2"
 
-_MAX_BLOCKED_STRETCHES = 1000  # How many one call of `take` looks past. The next call goes on from there.
+_MAX_BLOCKED_STRETCHES = 256  # How many one call of `take` looks past. The next call goes on from there.
 _LOOK_AHEAD = 1 << 16  # The most slots that count as one such stretch.
 
 

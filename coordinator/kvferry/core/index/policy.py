@@ -177,7 +177,7 @@ class Adaptive(Lru):
 
 
 def _with_ancestors(runs: list[Run]) -> list[Run]:
-    """`runs`, after those that lead to the first and share its stamp: whoever uses a slice has what is before it."""
+    """`runs`, after the ancestors that share the first one's stamp. Whoever uses a slice has its prefix too."""
     before: list[Run] = []
     run = runs[0] if runs else None
     while run and run.parent and run.parent.stamp is run.stamp:
@@ -208,7 +208,7 @@ def _visit_for_known(last: Visit | None, old: Visit, returned: bool) -> Visit:
 
 
 def _alike(head: Visit | None, rest: Visit) -> bool:
-    """Whether one request left both, of one kind. A loop that forks at every turn would cost a visit for each."""
+    """Whether one request left both, of one kind. They are merged, or a loop that keeps forking would pile up."""
     return head is not None and head.kind == rest.kind and head.tick == rest.tick + 1
 
 

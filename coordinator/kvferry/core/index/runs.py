@@ -53,6 +53,13 @@ class Run(msgspec.Struct, eq=False, gc=False):
         """A slice of its pages. `start` may count from the end."""
         return array("q", self.offsets[start * OFFSET_SIZE : None if stop is None else stop * OFFSET_SIZE])
 
+    def remove_page(self, page: int) -> bool:
+        """Take one page out of a cleared run, whose keys no longer matter. False if it does not have the page."""
+        at = find_item(self.offsets, array("q", [page]).tobytes())
+        if at >= 0:
+            self.offsets = self.offsets[:at] + self.offsets[at + OFFSET_SIZE :]
+        return at >= 0
+
     def truncate(self, blocks: int) -> None:
         self.keys, self.offsets = self.keys[: blocks * KEY_SIZE], self.offsets[: blocks * OFFSET_SIZE]
 
@@ -86,9 +93,7 @@ class NamespaceIndex:
         run = self.runs.get(key)
         if run is None:
             return None
-        start = run.keys.index(key)
-        while start % KEY_SIZE:
-            start = run.keys.index(key, start + 1)
+        start = find_item(run.keys, key)
         length = min(len(run.keys) - start, len(keys) - at)
         shared = shared_prefix(run.keys[start : start + length], keys[at : at + length], KEY_SIZE)
         return Match(run, start // KEY_SIZE, start // KEY_SIZE + shared)
@@ -99,6 +104,14 @@ class NamespaceIndex:
         while (match := self.match(keys, first)) and match.run.ready:
             yield match
             first += match.stop - match.start
+
+
+def find_item(packed: bytes, item: bytes) -> int:
+    """The position in bytes of an item in a string of items of its length, or -1."""
+    at = packed.find(item)
+    while at > 0 and at % len(item):
+        at = packed.find(item, at + 1)
+    return at
 
 
 def shared_prefix(ours: bytes, theirs: bytes, width: int) -> int:
