@@ -1,10 +1,13 @@
 """The SGLang back end, made by SGLang's own factory and given its own host pools."""
 
+import fnmatch
 import hashlib
 import os
+import shutil
 import signal
 import sys
 import threading
+import time
 from importlib.util import find_spec
 from types import SimpleNamespace
 from unittest.mock import MagicMock
@@ -15,7 +18,7 @@ import torch
 import kvferry
 from support import WAIT, at_rest, eventually, gone
 
-pytest.importorskip("sglang", reason="run launch/setup-sglang")
+pytest.importorskip("sglang", reason="run tests/run-sglang backend")
 from sglang.srt.mem_cache import device_pool_info as info
 from sglang.srt.mem_cache.hicache_storage import (
     HiCacheStorageConfig,
@@ -29,7 +32,8 @@ from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
 from sglang.srt.mem_cache.storage import StorageBackendFactory
 from sglang.srt.runtime_context import get_context, get_parallel
 
-if not find_spec("torchvision"):  # SGLang's settings import it for image models, and no build of it suits CPU torch
+# SGLang's settings import torchvision for image models, and no build of it suits CPU torch.
+if "torchvision" not in sys.modules and not find_spec("torchvision"):
     import transformers.utils
 
     assert not transformers.utils.is_torchvision_available()  # which it remembers
@@ -102,11 +106,13 @@ def contents(pool, pages):
 
 
 @pytest.fixture
-def server(stack, folder, monkeypatch):
+def server(stack, folder, tmp_path, monkeypatch):
     """Publishes a server's settings, as if it had started after the last change to its checkpoint."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr("kvferry.engines.sglang.watcher._FIRST_WAIT", WAIT)
     (folder / "model.safetensors").write_text("first")
-    started = SimpleNamespace(create_time=lambda: float("inf"))
-    monkeypatch.setattr("kvferry.engines.sglang.identity.psutil", SimpleNamespace(Process=lambda: started))
+    started = SimpleNamespace(create_time=lambda: time.time() + 10)
+    monkeypatch.setattr("kvferry.engines.sglang.server.psutil", SimpleNamespace(Process=lambda: started))
 
     def publish(**settings):
         stack.enter_context(get_context().override_server_args(**{"model_path": str(folder)} | settings))
@@ -187,12 +193,79 @@ def test_mla_is_kept_once_but_its_state_space_pool_for_each_rank(attach, coordin
 
 
 @pytest.mark.parametrize(
-    "change", [{"weight_version": "2"}, {"quantization": "fp8"}, {"json_model_override_args": '{"rope_theta": 1}'}]
+    "change",
+    [
+        {"quantization": "fp8"},
+        {"json_model_override_args": '{"rope_theta": 1}'},
+        {"inkling2_loop_num_passes": 3},
+        {"inkling2_loop_share_cache": "changed"},
+        {"enable_deepseek_v4_fp4_indexer": True},
+        {"attention_backend": "aiter"},
+        {"speculative_algorithm": "EAGLE"},
+    ],
+    ids=str,
 )
 def test_servers_with_other_settings_never_share_pages(attach, server, change):
     store(attach(mha()))
     server(**change)
     assert attach(mha()).batch_exists(hashes(3)) == 0
+
+
+def test_a_setting_or_variable_that_nobody_has_heard_of_gives_a_miss(attach, monkeypatch):
+    store(attach(mha()))
+    with monkeypatch.context() as patch:
+        patch.setenv("SGLANG_NEW_KV_LAYOUT", "1")
+        assert attach(mha()).batch_exists(hashes(3)) == 0
+    known = get_context().resolved_server_args_dict()
+    monkeypatch.setattr(type(get_context()), "resolved_server_args_dict", lambda _: known | {"new_rotary_trick": 1})
+    assert attach(mha()).batch_exists(hashes(3)) == 0
+
+
+def test_settings_that_do_not_change_kv_keep_the_hits(attach, server, monkeypatch):
+    store(attach(mha()))
+    monkeypatch.setenv("SGLANG_SERVICE_HOST", "127.0.0.1")  # Kubernetes sets this for a service named sglang.
+    server(
+        port=1,
+        served_model_name="other",
+        api_key="secret",
+        random_seed=7,
+        log_level="debug",
+        mem_fraction_static=0.5,
+        max_running_requests=3,
+        attention_backend="triton",
+        speculative_algorithm="NGRAM",
+        speculative_num_draft_tokens=4,
+        enable_lora=True,
+        max_lora_rank=8,
+        lora_target_modules=["all"],
+        weight_version="2",
+    )
+    assert attach(mha()).batch_exists(hashes(3)) == 3
+
+
+def test_every_ignored_name_is_one_of_sglangs_settings(server):
+    from kvferry.engines.sglang.settings import _IGNORED
+
+    names = [f"args.{name}" for name in get_context().resolved_server_args_dict()]
+    assert [name for name in _IGNORED if name.startswith("args.") and not fnmatch.filter(names, name)] == []
+
+
+def test_quantized_pages_are_shared_only_within_a_gpu_generation(attach, monkeypatch):
+    def on(capability, dtype):
+        cuda = SimpleNamespace(is_available=lambda: True, get_device_capability=lambda: capability)
+        monkeypatch.setattr("kvferry.engines.sglang.settings.torch", SimpleNamespace(cuda=cuda))
+        return attach(mha(dtype=dtype))
+
+    store(on((10, 0), torch.uint8)), store(on((10, 0), torch.bfloat16))
+    assert [on(capability, torch.uint8).batch_exists(hashes(3)) for capability in ((10, 0), (12, 0))] == [3, 0]
+    assert on((12, 0), torch.bfloat16).batch_exists(hashes(3)) == 3
+
+
+def test_a_copy_of_a_checkpoint_shares_pages(attach, server, folder, tmp_path):
+    store(attach(mha()))
+    shutil.copy(folder / "model.safetensors", tmp_path)
+    server(model_path=f"{tmp_path}/")
+    assert attach(mha()).batch_exists(hashes(3)) == 3
 
 
 def test_two_checkpoints_at_one_path_never_share_pages(attach, folder):
@@ -201,55 +274,46 @@ def test_two_checkpoints_at_one_path_never_share_pages(attach, folder):
     assert attach(mha()).batch_exists(hashes(3)) == 0
 
 
-def test_two_adapters_at_one_path_never_share_pages(attach, server, tmp_path):
-    (tmp_path / "adapter_model.safetensors").write_text("first")
-    server(lora_paths=[SimpleNamespace(lora_path=str(tmp_path))])
-    store(attach(mha()))
-    assert attach(mha()).batch_exists(hashes(3)) == 3
-    (tmp_path / "adapter_model.safetensors").write_text("other")
-    assert attach(mha()).batch_exists(hashes(3)) == 0
+@pytest.mark.parametrize("setting", ["speculative_draft_model_path", "quantization_param_path"])
+def test_draft_models_and_kv_scales_are_known_by_their_contents(attach, server, tmp_path, setting):
+    def start(name, contents):
+        (tmp_path / name).write_text(contents)
+        server(**{setting: str(tmp_path / name)}, speculative_algorithm="EAGLE")
+        return attach(mha())
+
+    store(start("one", "first"))
+    assert start("copy", "first").batch_exists(hashes(3)) == 3
+    assert start("one", "other").batch_exists(hashes(3)) == 0
 
 
-def test_a_hub_model_is_known_by_its_commit(attach, server, tmp_path):
-    def download(commit):
+def test_a_hub_model_shares_with_a_folder_of_the_same_contents(attach, server, tmp_path):
+    def download(commit, contents):
         home = tmp_path / "models--maker--model"
-        for name, text in (f"snapshots/{commit}/config.json", "{}"), ("refs/main", commit):
+        for name, text in (f"snapshots/{commit}/model.safetensors", contents), ("refs/main", commit):
             (home / name).parent.mkdir(parents=True, exist_ok=True)
             (home / name).write_text(text)
         return attach(mha())
 
+    store(attach(mha()))
     server(model_path="maker/model", download_dir=str(tmp_path))
-    store(download("a" * 40))
-    assert [download(digit * 40).batch_exists(hashes(3)) for digit in "ab"] == [3, 0]
+    assert download("a" * 40, "first").batch_exists(hashes(3)) == 3
+    assert download("b" * 40, "other").batch_exists(hashes(3)) == 0
 
 
 @pytest.mark.parametrize("settings", [{"load_format": "dummy"}, {"model_path": "s3://bucket/model"}, {}])
-def test_weights_that_cannot_be_identified_are_shared_only_once_they_are_named(attach, server, settings):
+def test_weights_that_cannot_be_identified_are_not_shared(attach, server, settings):
     process = server(**settings)
     if not settings:
         process.create_time = lambda: 0  # the files were written after the server started
     assert store(attach(mha())).batch_exists(hashes(3)) == 3
     assert attach(mha()).batch_exists(hashes(3)) == 0
+
+
+def test_a_weights_version_separates_equal_weights_and_never_joins_different_ones(attach, folder):
     store(attach(mha(), {"weights_version": "1"}))
     assert [attach(mha(), {"weights_version": name}).batch_exists(hashes(3)) for name in "12"] == [3, 0]
-
-
-@pytest.mark.parametrize("field", ["model_path", "weight_version", None])
-def test_nothing_from_before_a_weight_update_is_served_after_it(attach, folder, field):
-    backend = store(attach(pool := mha()))
-    if field:
-        get_context().override("update", **{field: str(folder)})
-    else:  # from tensors, with no new version
-        from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
-
-        SchedulerWeightUpdaterManager.record_weight_version_after_update(updater := MagicMock(), None)
-        updater.scheduler.record_weight_version_change.assert_called_once_with(new_version=None)
-    assert backend.batch_exists(hashes(3)) == 0
-    assert backend.batch_get_v1(hashes(1), indices(pool, [0])) == [False]
-    assert backend.batch_set_v1(hashes(1, "b"), indices(pool, [0])) == [False]
-    again = attach(mha())
-    assert again.batch_exists(hashes(3)) == 0
-    assert store(again).batch_exists(hashes(3)) == 3
+    (folder / "model.safetensors").write_text("other")
+    assert attach(mha(), {"weights_version": "1"}).batch_exists(hashes(3)) == 0
 
 
 def test_a_hybrid_hit_ends_where_every_pool_has_what_it_needs(attach):
@@ -284,6 +348,21 @@ def test_clear_forgets_the_models_pages(attach):
     assert backend.batch_exists(hashes(3)) == 0
 
 
+def test_nested_options_reach_the_coordinator_that_the_back_end_starts(attach, stack, folder):
+    nested = {"coordinator": {"address": f"{folder}/own.sock"}, "host": {"size": "8MiB"}}
+    attach(mha(), nested | {"disk": {"path": f"{folder}/kv", "size": "64MiB"}})
+    status = kvferry.Admin(f"{folder}/own.sock").status()
+    stack.callback(eventually, lambda: gone(status.pid))
+    stack.callback(os.kill, status.pid, signal.SIGTERM)
+    assert "disk" in status.ledger.pools
+
+
+def test_an_unsupported_release_is_refused_by_name(attach, monkeypatch):
+    monkeypatch.setattr("sglang.__version__", "0.5.9")
+    with pytest.raises(kvferry.ConfigError, match=r"does not support sglang 0\.5\.9"):
+        attach(mha())
+
+
 def test_a_dead_coordinator_gives_misses_until_it_is_back(attach, coordinator):
     backend, pages = store(attach(pool := mha())), indices(pool, range(3))
     os.kill(coordinator.pid, signal.SIGKILL)
@@ -308,7 +387,7 @@ def test_what_cannot_be_served_is_refused_at_start_by_name(attach):
 
 
 def test_sglangs_controller_attaches_backs_up_fetches_and_detaches(stack, coordinator, server, folder, monkeypatch):
-    """SGLang compiles its hash for this, which takes ninja and OpenSSL's headers."""
+    """SGLang compiles its hash for this, which takes half a minute the first time."""
     from sglang.srt.managers.cache_controller import HiCacheController, PrefetchOperation
     from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
     from sglang.srt.mem_cache.utils import get_storage_hash_str

@@ -2,9 +2,13 @@
 
 import copy
 import os
+import shutil
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import MethodType, SimpleNamespace
 
 import pytest
 import torch
@@ -100,7 +104,7 @@ def test_a_hit_computes_only_the_rest_of_the_prompt(cache, model):
 
 
 def test_wrong_bytes_would_be_noticed(cache, model, monkeypatch):
-    monkeypatch.setattr(cache._staging.port, "load", lambda keys, _: len(keys))
+    monkeypatch.setattr(cache._staging.cache, "load", lambda keys, _: len(keys))
     for tensor in cache._staging._tensors:
         tensor.zero_()
     with pytest.raises(AssertionError):
@@ -124,6 +128,7 @@ def test_the_next_turn_reuses_the_answer_too(attach, model, options):
         ({"guidance_scale": 2.0}, HIT),
         ({"prompt_lookup_num_tokens": 3}, HIT),
         ({"prefill_chunk_size": 40}, 32),
+        ({"guidance_scale": 2.0, "negative_prompt_ids": PROMPT[:, :40].flip(1)}, HIT),
     ],
 )
 def test_every_way_of_decoding_stores_and_hits_without_a_change(attach, model, options, hit):
@@ -141,6 +146,7 @@ def test_every_way_of_decoding_stores_and_hits_without_a_change(attach, model, o
         ({"inputs_embeds": torch.linspace(-1, 1, 70 * 32).view(1, 70, 32)}, "inputs_embeds"),
         ({"position_ids": PROMPT * 2}, "position_ids"),
         ({"output_hidden_states": True}, "output_hidden_states"),
+        ({"is_causal": False}, "is_causal"),
         ({"use_cache": False}, "use_cache=False"),
         ({"logits_to_keep": 0}, "logits for the whole prompt"),
         ({"cache_implementation": "static"}, None),
@@ -153,6 +159,16 @@ def test_other_calls_pass_through_and_store_nothing(cache, model, coordinator, o
     assert reason is None or list(cache.bypassed) == [reason]
     assert coordinator.status().blocks == 4
     assert reused(cache, model) == HIT
+
+
+@pytest.mark.parametrize("draft", ["its first layer", "itself"])
+def test_a_model_that_drafts_for_itself_leaves_only_sound_entries(attach, model, draft):
+    cache = attach(model)
+    options = {"assistant_model": model} if draft == "itself" else {"assistant_early_exit": 1}
+    right = make().generate(PROMPT, max_new_tokens=24)
+    for _ in range(2):
+        assert torch.equal(model.generate(PROMPT, max_new_tokens=24, **options), right)
+    reused(cache, model, right)
 
 
 def test_a_cache_that_the_caller_has_filled_is_left_alone(cache, model):
@@ -184,16 +200,54 @@ def test_two_checkpoints_at_one_path_never_share(attach, tmp_path):
     assert hits == [0, 0, HIT]
 
 
+def test_copies_of_a_checkpoint_share_wherever_they_are_and_answer_to_their_names(attach, coordinator, tmp_path):
+    (original := make()).save_pretrained(tmp_path / "first")
+    shutil.copytree(tmp_path / "first", tmp_path / "second")
+    first, second = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("first", "second"))
+    caches = [attach(model) for model in (first, second, original)]
+    assert list(map(reused, caches, (first, second, original))) == [0, HIT, HIT]
+    coordinator.clear(str(tmp_path / "second"))
+    assert reused(caches[0], first) == 0
+
+
+def test_models_given_the_same_update_share_and_an_update_can_be_undone(cache, model, attach):
+    other = attach(twin := make())
+    saved = attention(model).v_proj.weight.clone()
+    for one in model, twin:
+        CHANGES["two numbers swapped"](one)
+    assert [reused(cache, model), reused(other, twin)] == [0, HIT]
+    attention(model).v_proj.weight.data.copy_(saved)
+    assert reused(cache, model, PROMPT) == HIT
+
+
+def test_all_weights_are_read_only_for_a_hit_or_a_store(cache, model, monkeypatch):
+    reads = []
+    monkeypatch.setattr(cache._identity._tracker, "_next_full_check", float("inf"))
+    monkeypatch.setattr(cache._identity._tracker, "check", lambda: reads.append(1))
+    counts = []
+    for prompt in PROMPT[:, :5], PROMPT, PROMPT + 1:
+        model.generate(prompt, max_new_tokens=1)
+        counts.append(len(reads))
+    assert counts == [0, 1, 2]
+
+
 def attention(model):
     return model.model.layers[0].self_attn
+
+
+def skip(_, hidden):
+    return hidden
 
 
 CHANGES = {
     "state dict": lambda model: model.load_state_dict(make(seed=1).state_dict()),
     "one number, unknown to torch": lambda model: attention(model).v_proj.weight.data[3, 5].add_(1),
     "rows, unknown to torch": lambda model: (data := attention(model).v_proj.weight.data).copy_(data.flip(0)),
+    "two numbers swapped": lambda model: (row := attention(model).v_proj.weight.data[3, 4:6]).copy_(row.flip(0)),
+    "columns, unknown to torch": lambda model: (data := attention(model).v_proj.weight.data).copy_(data.roll(2, 1)),
     "buffer": lambda model: model.model.rotary_emb.inv_freq.mul_(2),
     "attribute": lambda model: setattr(attention(model), "scaling", 1.0),
+    "kernel": lambda model: setattr(norm := model.model.layers[0].input_layernorm, "forward", MethodType(skip, norm)),
     "attention": lambda model: model.set_attn_implementation("eager"),
     "dtype": lambda model: model.double(),
 }
@@ -246,6 +300,57 @@ def test_each_state_of_an_adapter_has_its_own_entries(attach):
     assert cache.hit_tokens == HIT
 
 
+def test_declining_an_output_is_still_cached(cache, model):
+    assert reused(cache, model, output_hidden_states=False, output_attentions=False) == HIT
+
+
+@pytest.mark.parametrize("how", ["config", "layers"])
+def test_a_model_that_starts_to_look_ahead_passes_through(cache, model, coordinator, how):
+    for target in [model.config] if how == "config" else [layer.self_attn for layer in model.model.layers]:
+        target.is_causal = False
+    assert [reused(cache, model, prompt) for prompt in (PROMPT, PROMPT[:, :40])] == [0, 0]
+    assert "looks ahead" in next(iter(cache.bypassed))
+    assert coordinator.status().blocks == 4
+
+
+def test_kv_is_not_stored_if_another_thread_looks_ahead_during_the_call(attach, model, coordinator):
+    def look_ahead(_, scores):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(model, PROMPT, is_causal=False).result()
+        return scores
+
+    attach(model)
+    run(model.generate, logits_processor=[look_ahead])
+    assert coordinator.status().blocks == 0
+
+
+def test_an_object_that_a_layer_holds_counts_by_its_contents(cache, model):
+    attention(model).options = options = SimpleNamespace(window=1)
+    assert [reused(cache, model) for _ in range(2)] == [0, HIT]
+    options.window = 2
+    assert reused(cache, model) == 0
+
+
+def test_a_replaced_forward_and_a_global_hook_pass_through(cache, model):
+    projection = attention(model).v_proj
+    projection.forward = lambda hidden, forward=projection.forward: -forward(hidden)
+    assert reused(cache, model) == 0
+    del projection.forward
+    with torch.nn.modules.module.register_module_forward_hook(lambda one, _, out: -out if one is projection else None):
+        assert reused(cache, model) == 0
+    assert cache.bypassed.total() == 2
+    assert reused(cache, model) == HIT
+
+
+def test_an_unsupported_release_is_refused_before_its_internals_are_imported():
+    program = (
+        "import sys, types; sys.modules['transformers'] = types.SimpleNamespace(__version__='4.57.0')\n"
+        "import kvferry.engines.transformers"
+    )
+    refusal = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+    assert "ConfigError: kvferry does not support transformers 4.57.0" in refusal
+
+
 def test_hooks_and_training_pass_through(cache, model):
     with attention(model).v_proj.register_forward_hook(lambda _, __, output: -output):
         assert reused(cache, model) == 0
@@ -287,10 +392,10 @@ def test_a_fault_between_lookup_and_load_costs_only_the_hit(cache, model, coordi
         else:
             os.kill(coordinator.pid, signal.SIGKILL)
             eventually(lambda: gone(coordinator.pid))
-        monkeypatch.delattr(cache._staging.port, "load")
-        return cache._staging.port.load(*arguments)
+        monkeypatch.delattr(cache._staging.cache, "load")
+        return cache._staging.cache.load(*arguments)
 
-    monkeypatch.setattr(cache._staging.port, "load", load)
+    monkeypatch.setattr(cache._staging.cache, "load", load)
     assert reused(cache, model) == 0
     coordinator.start()
     assert eventually(lambda: reused(cache, model)) == HIT

@@ -142,6 +142,16 @@ def test_weights_that_cannot_be_read_are_shared_only_through_their_files(hidden)
     assert identity(trackers[0]) == identity(trackers[1]) != identity(trackers[2])
 
 
+def test_an_announced_update_ends_sharing_only_if_some_weights_cannot_be_read():
+    readable, packed = make_model(), make_model()
+    packed[0].weight = torch.nn.Parameter(torch.empty(0))
+    assert not track(readable).check(after_update=True)
+    trackers = track(packed), track(packed), track(packed)
+    assert all(tracker.check(after_update=True) for tracker in trackers[:2])
+    assert not trackers[0].check()
+    assert len(set(map(identity, trackers))) == 3
+
+
 def test_subclasses_and_wrappers_are_read():
     from torch.testing._internal.two_tensor import TwoTensor
 

@@ -63,7 +63,7 @@ def _flatten(
     elif (text := _describe(value)) is not None:
         flat[path] = text
     elif (members := _members(value)) is None:
-        flat[path] = f"{type(value).__qualname__} in process {_THIS_PROCESS}"
+        flat[path] = f"{type(value).__qualname__} {id(value)} in process {_THIS_PROCESS}"
     else:
         flat[path] = type(value).__qualname__
         for name, member in members.items():

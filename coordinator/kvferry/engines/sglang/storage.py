@@ -1,20 +1,22 @@
 """`KVFerryStorage`: SGLang's `HiCacheStorage`, on its zero-copy calls."""
 
-import logging
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolName, PoolTransferResult
+from sglang.srt.runtime_context import get_model, get_serving
 
 from kvferry.client.admin import Admin
+from kvferry.engines.common.blocking_cache import ModelNames
 from kvferry.engines.common.options import config_from, without_engine_options
-from kvferry.engines.sglang.identity import identify_model, watch_weights, weight_updates
+from kvferry.engines.sglang.hooks import watch_server
 from kvferry.engines.sglang.pools import Pool
-from kvferry.errors import ConfigError
+from kvferry.engines.sglang.settings import identify_settings
+from kvferry.errors import ConfigError, UnknownModel
 
-log = logging.getLogger(__name__)
-
-_REPLICATED_POOLS = {"kv", "indexer"}  # under MLA; state-space and draft pools are split among the ranks even then
+# Under MLA these pools are the same on every rank. State-space and draft pools are split among the ranks even then.
+_REPLICATED_POOLS = {"kv", "indexer"}
 _NEEDS_ZERO_COPY = 'kvferry serves only zero-copy calls; add "interface_v1": 1 to the extra config'
 # The keys of the extra config that SGLang itself reads.
 _SGLANG_OPTIONS = {"backend_name", "module_path", "class_name", "interface_v1", "tp_lcm_size", "prefetch_threshold"}
@@ -24,10 +26,11 @@ _SGLANG_OPTIONS |= {"prefetch_timeout_base", "prefetch_timeout_per_ki_token", "h
 class KVFerryStorage(HiCacheStorage):  # type: ignore[misc]
     """One rank's back end. SGLang's ranks act alone and agree afterwards, so each pool of each is its own replica.
 
-    Its extra config takes kvferry's config keys, `config` for a TOML file, and `weights_version`.
+    Its extra config takes kvferry's config keys, `config` for a TOML file, and `weights_version`, which is
+    added to the keys.
     """
 
-    # Every rank offers its pages, so every host of a server has them. Those that are replicated are kept once.
+    # Every rank stores its pages, so that every host of a server has them. A host keeps replicated pages once.
     requires_rank_local_backup = True
 
     def __init__(self, storage_config: Any, _: object = None) -> None:
@@ -38,12 +41,13 @@ class KVFerryStorage(HiCacheStorage):  # type: ignore[misc]
             raise ConfigError("kvferry cannot serve decode context parallelism; turn it off, or use another back end")
         self._config = config_from(without_engine_options(extra, _SGLANG_OPTIONS | {"weights_version"}))
         self._storage_config = storage_config
-        self._model = storage_config.model_name or "sglang"
-        watch_weights()
-        self._identity = identify_model(extra.get("weights_version"))
-        self._updates = weight_updates()
-        self._warned = False
+        self._watcher = watch_server()
+        server = self._watcher.server
+        known_as = get_serving().served_model_name, get_model().model_path, storage_config.model_name
+        self._names = ModelNames.of(server.label(), known_as)
+        self._settings = identify_settings(server.runners, bool(server.launch_adapters)), extra.get("weights_version")
         self._pools: dict[str, Pool] = {}
+        self._watcher.backends.add(self)
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         super().register_mem_pool_host(mem_pool_host)
@@ -53,9 +57,9 @@ class KVFerryStorage(HiCacheStorage):  # type: ignore[misc]
         name, ranks = str(host_pool_name), self._storage_config
         if getattr(self, "registered_pools", {}).get(name) is host_pool:
             return
-        share = None if ranks.is_rank_replicated and name in _REPLICATED_POOLS else (ranks.tp_rank, ranks.tp_size)
-        seat = share, ranks.pp_rank, ranks.pp_size, ranks.attn_cp_rank, ranks.attn_cp_size
-        pool = Pool(self._config, self._model, repr((self._identity, name, seat)), host_pool)
+        shard = None if ranks.is_rank_replicated and name in _REPLICATED_POOLS else (ranks.tp_rank, ranks.tp_size)
+        position = shard, ranks.pp_rank, ranks.pp_size, ranks.attn_cp_rank, ranks.attn_cp_size
+        pool = Pool(self._config, self._names, (self._settings, name, position), host_pool)
         if replaced := self._pools.get(name):
             replaced.close()
         self._pools[name] = pool
@@ -65,69 +69,69 @@ class KVFerryStorage(HiCacheStorage):  # type: ignore[misc]
         return self.batch_exists([key]) == 1
 
     def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
-        return self._pools["kv"].lookup(keys) if self._current() else 0
+        identity = self._watcher.identity()
+        return self._pools["kv"].lookup(identity, keys) if identity else 0
 
     def batch_get_v1(self, keys: list[str], host_indices: torch.Tensor, extra_info: Any = None) -> list[bool]:
-        return self._get("kv", keys, host_indices)
+        return self._load("kv", keys, host_indices)
 
     def batch_set_v1(self, keys: list[str], host_indices: torch.Tensor, extra_info: Any = None) -> list[bool]:
-        return self._set("kv", keys, host_indices, (extra_info and extra_info.prefix_keys) or [])
+        return self._store("kv", keys, host_indices, (extra_info and extra_info.prefix_keys) or [])
 
     def batch_exists_v2(self, keys: list[str], pool_transfers: Any = None, extra_info: Any = None) -> Any:
         """Which lengths of the prefix every pool can restore."""
-        keys = keys[: self.batch_exists(keys)]
+        if not (identity := self._watcher.identity()):
+            return PoolTransferResult(0, {}, [])
+        keys = keys[: self._pools["kv"].lookup(identity, keys)]
         longest, restorable = {"kv": len(keys)}, set(range(1, len(keys) + 1))
         for transfer in pool_transfers or ():
-            lengths = self._restorable(transfer, keys)
+            lengths = self._restorable_lengths(identity, transfer, keys)
             longest[transfer.name] = max(lengths, default=0)
-            if transfer.hit_policy != PoolHitPolicy.BLOCK_GROUPS:  # which by SGLang's rule never shortens a hit
+            if transfer.hit_policy != PoolHitPolicy.BLOCK_GROUPS:  # By SGLang's rule, such a pool never limits a hit.
                 restorable.intersection_update(lengths)
         found = {name: pages for name, pages in longest.items() if pages}
         return PoolTransferResult(max(restorable, default=0), found, sorted(restorable))
 
     def batch_get_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[str, list[bool]]:
-        return {one.name: self._get(one.name, one.keys or [], one.host_indices) for one in transfers}
+        return {one.name: self._load(one.name, one.keys or [], one.host_indices) for one in transfers}
 
     def batch_set_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[str, list[bool]]:
-        return {one.name: self._set(one.name, one.keys or [], one.host_indices, []) for one in transfers}
+        return {one.name: self._store(one.name, one.keys or [], one.host_indices, []) for one in transfers}
 
     def clear(self) -> None:
-        Admin(self._config.coordinator.address, key=self._config.coordinator.key).clear(self._model)
+        with suppress(UnknownModel):  # A coordinator that has just restarted may know nothing of the model.
+            Admin(self._config.coordinator.address, key=self._config.coordinator.key).clear(self._names.label)
 
     def close(self) -> None:
+        self._watcher.backends.discard(self)
         for pool in self._pools.values():
             pool.close()
 
-    def _copying_call(self, *_: object, **__: object) -> NoReturn:
+    def _refuse_copying_call(self, *_: object, **__: object) -> NoReturn:
         raise NotImplementedError(_NEEDS_ZERO_COPY)
 
-    get = batch_get = set = batch_set = _copying_call
+    get = batch_get = set = batch_set = _refuse_copying_call
 
-    def _get(self, name: str, keys: list[str], indices: torch.Tensor | None) -> list[bool]:
-        return _leading(self._pools[name].load(keys, indices) if indices is not None and self._current() else 0, keys)
+    def _load(self, name: str, keys: list[str], indices: torch.Tensor | None) -> list[bool]:
+        if indices is None or not (identity := self._watcher.identity()):
+            return _results(0, keys)
+        return _results(self._pools[name].load(identity, keys, indices), keys)
 
-    def _set(self, name: str, keys: list[str], indices: torch.Tensor | None, earlier: list[str]) -> list[bool]:
-        if indices is None or not self._current():
-            return _leading(0, keys)
-        return _leading(self._pools[name].store(keys, indices, earlier), keys)
+    def _store(self, name: str, keys: list[str], indices: torch.Tensor | None, earlier: list[str]) -> list[bool]:
+        if indices is None or not (identity := self._watcher.identity()):
+            return _results(0, keys)
+        return _results(self._pools[name].store(identity, keys, indices, earlier), keys)
 
-    def _restorable(self, transfer: Any, keys: list[str]) -> list[int]:
+    def _restorable_lengths(self, identity: str, transfer: Any, keys: list[str]) -> list[int]:
         pool = self._pools[transfer.name]
         if transfer.hit_policy == PoolHitPolicy.ALL_PAGES:
-            return list(range(1, pool.lookup(keys) + 1))
+            return list(range(1, pool.lookup(identity, keys) + 1))
         if transfer.hit_policy != PoolHitPolicy.TRAILING_PAGES:
             return []
-        window, present = len(transfer.keys or ()) or 1, pool.present(keys)
-        return [end for end in range(1, len(keys) + 1) if all(present[max(end - window, 0) : end])]
-
-    def _current(self) -> bool:
-        """After an update, nothing says which weights computed a page that is waiting to be stored."""
-        current = weight_updates() == self._updates
-        if not current and not self._warned:
-            self._warned = True
-            log.warning("the weights have changed, so kvferry only misses; detach and attach the back end to go on")
-        return current
+        window, cached = len(transfer.keys or ()) or 1, pool.lookup_each(identity, keys)
+        return [end for end in range(1, len(keys) + 1) if all(cached[max(end - window, 0) : end])]
 
 
-def _leading(count: int, keys: list[str]) -> list[bool]:
-    return [page < count for page in range(len(keys))]
+def _results(done: int, keys: list[str]) -> list[bool]:
+    """Whether each page succeeded, given that the first `done` did."""
+    return [page < done for page in range(len(keys))]

@@ -1,99 +1,90 @@
-"""A digest of all that decides a model's KV, taken from the model as it is in memory."""
+"""Digests of all that decides a model's KV, taken from the model as it is in memory."""
 
 import hashlib
+import inspect
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 
-_MODULE_PLUMBING = {*vars(torch.nn.Module()), "_is_hf_initialized"}
-_INTEGERS = torch.int64, torch.int32, torch.int16, torch.uint8
+from kvferry.engines.common.blocking_cache import ModelNames
+from kvferry.engines.common.settings import flatten_settings, remote_code_digest
+from kvferry.engines.common.weights import WeightTracker, fingerprints, model_label
+from kvferry.engines.transformers.checks import Uncacheable, check_module, replaced_forward
+
+# Torch's own attributes, and those with which Accelerate moves a module's inputs to its device.
+_MODULE_PLUMBING = {*vars(torch.nn.Module()), "_is_hf_initialized", "_hf_hook", "_old_forward", "forward"}
+_SIMPLE_TYPES = {type(None), bool, int, float, str}
+# Saving and loading a model fills these in or respells them. The modules' classes and the weights say the same.
+_IGNORED_CONFIG = ["config.architectures", "config.model_type", "config.dtype"]
 
 
-class Uncacheable(Exception):
-    """Says what stands in the way, as a noun phrase."""
+def model_names(model: Any) -> ModelNames:
+    label = model_label(type(model).__name__, fingerprints.sample(_tensors(model)))
+    return ModelNames.of(label, [model.name_or_path or type(model).__name__])
 
 
 class Identity:
-    """Follows one model through changes to its weights, adapters and settings.
-
-    Hashing weights takes seconds, so a tensor is hashed again only when its stamp changes. A stamp includes the sum of
-    each row, because torch does not count a write through `.data`, which is how adapters are merged.
-    """
+    """Follows one model through changes to its weights, adapters and settings. Its methods raise `Uncacheable`."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._hashed: dict[str, tuple[object, str]] = {}  # by tensor's name: its stamp, and its hash
+        self._tracker: WeightTracker | None = None  # It reads every weight, so it is built at the first call.
+        self._remote_code = remote_code_digest() if type(model).__module__.startswith("transformers_modules.") else None
 
-    def digest(self) -> str:
+    def settings(self) -> str:
+        """A digest of everything except the weights."""
         model = self._model
-        kind = model.device.type
-        config = model.config.to_dict()
-        config.pop("_name_or_path", None)
-        facts = (
-            transformers.__version__,
-            kind,
-            torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
-            model.config._attn_implementation,
-            _plain(config),
-            list(_settings(model)),
-            self._weights(),
-        )
+        device = model.device.type
+        autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        config = flatten_settings({"config": model.config}, _IGNORED_CONFIG)
+        facts = transformers.__version__, self._remote_code, device, autocast, config, list(_module_settings(model))
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 
-    def _weights(self) -> list[tuple[str, str]]:
-        everything = self._model.state_dict(keep_vars=True) | dict(self._model.named_buffers())
-        tensors = {id(tensor): (name, tensor) for name, tensor in everything.items() if torch.is_tensor(tensor)}
-        stamps = {name: _stamp(name, tensor) for name, tensor in tensors.values()}  # tied weights are read once
-        stale = [name for name, stamp in stamps.items() if name not in self._hashed or self._hashed[name][0] != stamp]
-        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-            for name, hashed in zip(stale, threads.map(_hash, map(everything.get, stale)), strict=True):
-                self._hashed[name] = stamps[name], hashed
-        return [(name, self._hashed[name][1]) for name in stamps]
+    def weights(self, *, exact: bool) -> str:
+        """A digest of the weights. Unless it is `exact`, it may miss a write through `.data` to part of a tensor."""
+        if self._tracker is None:
+            self._tracker = WeightTracker(partial(_tensors, self._model))
+        elif exact:
+            self._tracker.check()
+        else:
+            self._tracker.check_sample()
+        return self._tracker.state.memory
 
 
-def _settings(model: Any) -> Iterator[object]:
-    """Each module's class and attributes, among which are an adapter's scale and whether it is on."""
+def _tensors(model: Any) -> dict[str, torch.Tensor]:
+    # The state dict also has the scales that quantization libraries keep outside their parameters.
+    everything = model.state_dict(keep_vars=True) | dict(model.named_buffers())
+    tensors = {name: tensor for name, tensor in everything.items() if torch.is_tensor(tensor)}
+    for name, tensor in tensors.items():
+        if tensor.is_meta or type(tensor.data) is not torch.Tensor:
+            raise Uncacheable(f"offloaded, sharded or wrapped weights, such as {name}; load them as plain tensors")
+    return tensors
+
+
+def _module_settings(model: Any) -> Iterator[object]:
+    """Each module's class and attributes, among which are an adapter's scale and whether it is active."""
+    configs = {id(model.config): ""}  # Many layers hold the same config, which is described once.
     for name, module in model.named_modules():
-        if module.training:
-            raise Uncacheable("a model in training mode; call model.eval()")
-        if module is not model:
-            for hook in *module._forward_pre_hooks.values(), *module._forward_hooks.values():
-                if not getattr(hook, "__module__", "").startswith("transformers."):  # its own only record outputs
-                    raise Uncacheable(f"a forward hook on {name}, which may change the KV; remove it")
-        yield name, type(module).__qualname__
-        if not isinstance(module, transformers.PreTrainedModel):  # whose attributes say where it was loaded from
-            yield {key: _plain(value) for key, value in vars(module).items() if key not in _MODULE_PLUMBING}
+        check_module(name, module)
+        attributes = vars(module)
+        keys = attributes.keys() - _MODULE_PLUMBING
+        if isinstance(module, transformers.PreTrainedModel):  # Its other attributes say how and whence it was loaded.
+            keys = {key for key in keys if type(attributes[key]) in (int, float) and not key.startswith("_")}
+        yield name, type(module).__qualname__, [(key, _describe(attributes[key], configs)) for key in sorted(keys)]
+        if name and (forward := replaced_forward(module)):
+            yield _describe(forward, configs)
 
 
-def _plain(value: Any) -> object:
-    """A form whose `repr` is the same in every process."""
-    if value is None or isinstance(value, bool | int | float | str | torch.dtype):
+def _describe(value: Any, configs: dict[int, str]) -> object:
+    if type(value) in _SIMPLE_TYPES:
         return value
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, dict | set):
-        return sorted(repr(_plain(item)) for item in (value.items() if isinstance(value, dict) else value))
-    if torch.is_tensor(value):
-        return _hash(value)
-    return getattr(value, "__qualname__", type(value).__qualname__)
-
-
-def _stamp(name: str, tensor: torch.Tensor) -> object:
-    if tensor.is_meta or type(tensor.data) is not torch.Tensor:
-        raise Uncacheable(f"offloaded, sharded or wrapped weights, such as {name}; load them as plain tensors")
-    rows = _bytes(tensor).view(len(tensor) if tensor.dim() > 1 and tensor.numel() else 1, -1)
-    width, offset = rows.shape[1], rows.storage_offset()
-    widest = next(kind for kind in _INTEGERS if width % kind.itemsize == offset % kind.itemsize == 0)
-    sums = rows.view(widest).sum(1).cpu().numpy().tobytes() if width else b""
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.is_inference() or tensor._version, sums
-
-
-def _hash(tensor: Any) -> str:
-    return f"{tensor.dtype} {list(tensor.shape)} {hashlib.sha256(_bytes(tensor).cpu().numpy().data).hexdigest()}"
-
-
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.data.contiguous().view(-1).view(torch.uint8)
+    if isinstance(value, transformers.PreTrainedConfig):
+        if id(value) in configs:
+            return configs[id(value)]
+        configs[id(value)] = f"config {len(configs)}"
+    elif inspect.isfunction(value) and value.__module__.startswith("transformers."):
+        return value.__qualname__  # Even for a lambda, this and the library's version say what it does.
+    return flatten_settings({"value": value})

@@ -1,7 +1,11 @@
 """`PrefixCache`: makes `model.generate` load the start of its prompt, and store what it computes.
 
-It acts on the forward passes that `generate` makes, where every default and option has been resolved. The first gets
-a filled cache and only the rest of its tokens. Anything about it that is not understood leaves the call as it was.
+It acts on the forward passes that `generate` makes, because every default and option has been resolved by then. The
+first pass gets a filled cache and only the rest of its tokens. A call with any input that is not understood is left
+as it was.
+
+Nothing tells the cache when the weights are changed. So it reads all of them just before it uses a hit and just before
+it stores new blocks, and only a sample of them otherwise.
 """
 
 import logging
@@ -15,10 +19,11 @@ from typing import Any
 import torch
 
 from kvferry.config import Config
-from kvferry.engines.transformers.checks import check_model, check_prefill, check_step, probe
-from kvferry.engines.transformers.identity import Identity, Uncacheable
-from kvferry.engines.transformers.staging import Staging, fill, form_of, kv_of
+from kvferry.engines.transformers.checks import Uncacheable, check_model, check_prefill, check_step
+from kvferry.engines.transformers.identity import Identity, model_names
+from kvferry.engines.transformers.staging import Staging, fill, kv_format, kv_of
 from kvferry.errors import ConfigError, Unavailable
+from kvferry.protocol.keys import Keys
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +36,13 @@ class _Call:
     thread: int = field(default_factory=threading.get_ident)
     hook: Any = None
     cache: Any = None
-    digest: str = ""
+    settings: str = ""  # digests of the model when the call began
+    weights: str = ""
+    disturbed: bool = False  # whether another thread has changed how the model computes, for a while
     fed: list[tuple[int, torch.Tensor]] = field(default_factory=list)  # tokens, each run with its first position
 
     def tokens(self) -> list[int]:
-        """Those whose KV is in the cache. Speculative decoding takes some back."""
+        """The tokens whose KV is in the cache. Speculative decoding feeds some that it later takes back."""
         tokens: list[int] = []
         for position, run in self.fed:
             tokens[position:] = run.tolist()
@@ -55,24 +62,24 @@ class PrefixCache:
         self.bypassed: Counter[str] = Counter()  # the other calls, by reason
         self._model = model = model.get_base_model() if hasattr(model, "get_base_model") else model  # under PEFT
         self._config = config or Config()
-        self._name = model.name_or_path or type(model).__name__
+        name = model.name_or_path or type(model).__name__
         self._identity = Identity(model)
         self._lock = threading.Lock()
         if "generate" in vars(model):
-            raise ConfigError(f"{self._name} already has a PrefixCache or a custom generate; close or remove that one")
+            raise ConfigError(f"{name} already has a PrefixCache or a custom generate; close or remove that one")
         try:
-            check_model(model)
-            self._identity.digest()
-            sample = probe(model)
+            self._names = model_names(model)
+            self._checked_settings = {self._identity.settings()}
+            sample = check_model(model)
         except Uncacheable as reason:
-            raise ConfigError(f"kvferry cannot serve {self._name}: {reason}") from None
-        self._staging = Staging(self._config, self._name, sample)
+            raise ConfigError(f"kvferry cannot serve {name}: {reason}") from None
+        self._staging = Staging(self._config, self._names, sample)
         self._open = True
 
         @wraps(type(model).generate)
         def generate(owner: Any, *args: Any, cache_salt: str | None = None, **kwargs: Any) -> Any:
             plain = partial(type(owner).generate, owner, *args, **kwargs)
-            return self._generate(plain, _Call(cache_salt)) if owner is model else plain()  # or a deep copy of it
+            return self._generate(plain, _Call(cache_salt)) if owner is model else plain()  # It may be a deep copy.
 
         model.generate = MethodType(generate, model)
 
@@ -82,7 +89,7 @@ class PrefixCache:
             if self._open:
                 self._open = False
                 del self._model.generate
-                self._staging.port.close()
+                self._staging.cache.close()
 
     def __enter__(self) -> "PrefixCache":
         return self
@@ -91,7 +98,7 @@ class PrefixCache:
         self.close()
 
     def _generate(self, generate: "partial[Any]", call: _Call) -> Any:
-        if generate.keywords.get("custom_generate"):  # it may edit the KV
+        if generate.keywords.get("custom_generate"):  # It may edit the KV.
             self._bypass("a custom generate")
             return generate()
         call.hook = self._model.register_forward_pre_hook(partial(self._before_forward, call), with_kwargs=True)
@@ -103,7 +110,9 @@ class PrefixCache:
         return output
 
     def _before_forward(self, call: _Call, _: object, args: Any, inputs: Any = None) -> Any:
-        if threading.get_ident() != call.thread:  # torch omits `inputs` if that thread has just removed the hook
+        if threading.get_ident() != call.thread:  # Torch omits `inputs` if the hook has just been removed.
+            # Transformers writes this input into the config, which all threads share, for the length of the pass.
+            call.disturbed |= bool(inputs) and inputs.get("is_causal") is not None
             return None
         try:
             if not call.fed:
@@ -121,16 +130,17 @@ class PrefixCache:
     def _prefill(self, call: _Call, inputs: dict[str, Any]) -> dict[str, Any]:
         if not self._open:
             raise Uncacheable("a closed PrefixCache")
-        staging = self._staging
-        check_prefill(inputs, len(staging.form) // 2)
+        check_prefill(inputs, len(self._staging.format) // 2)
+        call.settings, call.weights = self._identity.settings(), self._identity.weights(exact=False)
+        if call.settings not in self._checked_settings:
+            check_model(self._model)
+            self._checked_settings.add(call.settings)
         prompt = inputs["input_ids"]
-        call.digest = self._identity.digest()
         call.cache = inputs["cache"]
         call.fed.append((0, prompt[0]))
-        if len(prompt) > 1:  # rows go their own ways after the prompt, and beams change places
+        if len(prompt) > 1:  # Only the prompt is stored, because the rows diverge after it and beams change places.
             call.hook.remove()
-        skippable = prompt[0, : -inputs["logits_to_keep"]]
-        kv = staging.load(staging.port.client.keys(skippable, adapter=call.digest, salt=call.salt))
+        kv = self._staging.load(self._find_hit(call, prompt[0, : -inputs["logits_to_keep"]]))
         hit = kv[0].shape[1]
         self.prompt_tokens += prompt.shape[1]
         self.hit_tokens += hit
@@ -140,19 +150,35 @@ class PrefixCache:
         by_token = [name for name in ("input_ids", "position_ids") if inputs.get(name) is not None]
         return inputs | {name: inputs[name][:, hit:] for name in by_token}
 
+    def _find_hit(self, call: _Call, tokens: torch.Tensor) -> Keys:
+        """The keys of the leading blocks that are cached for the weights as they are now."""
+        keys, cached = self._lookup(call, tokens)
+        if cached and (weights := self._identity.weights(exact=True)) != call.weights:
+            call.weights = weights
+            keys, cached = self._lookup(call, tokens)
+        return keys[:cached]
+
+    def _lookup(self, call: _Call, tokens: Any) -> tuple[Keys, int]:
+        client = self._staging.cache.client
+        keys = client.keys(tokens, adapter=f"transformers {call.settings} {call.weights}", salt=call.salt)
+        return keys, client.lookup(keys)
+
     def _store(self, call: _Call) -> None:
+        if not self._open or call.disturbed:
+            return
         kv = kv_of(call.cache)
         try:
-            if not self._open or self._identity.digest() != call.digest:  # the model changed during the call
-                return
-            if form_of(kv) != self._staging.form:  # it has been cast or moved, or runs under autocast
-                old, self._staging = self._staging, Staging(self._config, self._name, kv)
-                old.port.close()
+            if kv_format(kv) != self._staging.format:  # The model has been cast or moved, or runs under autocast.
+                old, self._staging = self._staging, Staging(self._config, self._names, kv)
+                old.cache.close()
+            keys, cached = self._lookup(call, call.tokens())
+            if cached < len(keys) and self._is_unchanged_since(call):
+                self._staging.store(keys, kv, cached)
         except (Uncacheable, Unavailable, ConfigError) as error:
             log.warning("not storing this call's KV: %s", error)
-            return
-        keys = self._staging.port.client.keys(call.tokens(), adapter=call.digest, salt=call.salt)
-        self._staging.store(keys, kv)
+
+    def _is_unchanged_since(self, call: _Call) -> bool:
+        return self._identity.settings() == call.settings and self._identity.weights(exact=True) == call.weights
 
     def _bypass(self, reason: str) -> None:
         if reason not in self.bypassed:

@@ -37,6 +37,12 @@ def weights_identity(ranks: Sequence[RankWeights]) -> str:
     return f"memory:{_join([rank.memory for rank in ranks])}"
 
 
+class _Reading(NamedTuple):
+    fingerprint: str
+    complete: bool  # whether the fingerprint covers every weight
+    unseen_update: str = ""  # a random name for the last update that the fingerprint may have missed
+
+
 class WeightTracker:
     """One rank's weights. Build it after they are loaded, and before anything can have updated them.
 
@@ -51,6 +57,7 @@ class WeightTracker:
         self._tensors = tensors
         self._checkpoints = checkpoints
         self._private = secrets.token_hex(16)
+        self._unseen_update = ""
         self._loaded = self._current = self._read_all()
 
     @property
@@ -60,19 +67,28 @@ class WeightTracker:
         hashing = not all(checkpoint.done() for checkpoint in self._checkpoints)
         digests = [] if hashing else [checkpoint.result() for checkpoint in self._checkpoints]
         files = _join(digests) if digests and None not in digests else None
-        values, complete = current
-        if current == self._loaded:
-            return RankWeights(files, values if complete else _join([values, self._private]), hashing)
-        # Weights that cannot be read are still those of the files. If those are unknown, nobody else may share.
-        return RankWeights(None, values if complete else _join([values, files or self._private]), hashing)
+        as_loaded = current == self._loaded
+        if current.complete:
+            memory = current.fingerprint
+        else:  # The weights that cannot be read are known only through their files.
+            unread = files if files and not as_loaded else self._private
+            memory = _join([current.fingerprint, unread, current.unseen_update])
+        return RankWeights(files if as_loaded else None, memory, hashing)
 
     def wait_for_files(self, timeout: float) -> bool:
         """Wait until the checkpoints are hashed. Returns whether they are."""
         return not concurrent.futures.wait(self._checkpoints, timeout).not_done
 
-    def check(self) -> bool:
-        """Read every weight. Returns whether any has changed since the last check."""
-        previous, self._current = self._current, self._read_all()
+    def check(self, *, after_update: bool = False) -> bool:
+        """Read every weight. Returns whether any has changed since the last check.
+
+        `after_update` says that the engine has been asked to change its weights. Any that cannot be read are then
+        taken to have changed, and no other server shares this one's KV from then on.
+        """
+        previous, current = self._current, self._read_all()
+        if after_update and not current.complete:
+            self._unseen_update = secrets.token_hex(16)
+        self._current = current._replace(unseen_update=self._unseen_update)
         if self._current != previous:
             log.info("the weights have changed; KV is now shared only with servers that hold the new ones")
         return self._current != previous
@@ -88,11 +104,10 @@ class WeightTracker:
             return False
         return self.check()
 
-    def _read_all(self) -> tuple[str, bool]:
-        """The fingerprint, and whether it covers every weight."""
+    def _read_all(self) -> _Reading:
         started, tensors = time.monotonic(), self._tensors()
         self._sample = write_marks(tensors), sample(tensors)
-        result = fingerprint(tensors), bool(tensors) and not unreadable(tensors)
+        result = _Reading(fingerprint(tensors), bool(tensors) and not unreadable(tensors))
         self._next_full_check = started + (time.monotonic() - started) * _FULL_CHECK_SPACING
         return result
 
