@@ -50,9 +50,10 @@ class Evictor:
         A page cannot be evicted in part, so the last victim may overshoot that if it is over four times `size`.
         """
         pages = self._allocator.take(size, wanted)
-        if self._cleared_leaves:
-            pages += self._take_from_cleared(size, wanted - len(pages))
         evicted, denied = 0, False
+        if self._cleared_leaves:
+            found, evicted = self._take_from_cleared(size, wanted - len(pages))
+            pages += found
         while (missing := wanted - len(pages)) and evicted < MAX_EVICTION * wanted * size:
             victim = self._policy.victim(missing * size)
             if victim is None:
@@ -126,12 +127,12 @@ class Evictor:
         """
         allocator, victim_size = self._allocator, victim.namespace.page_size
         blocks = min(-(-missing * size // victim_size), victim.blocks)
-        replaced = victim.pages(-blocks)
-        useless = allocator.beyond_limit(victim_size, replaced)
+        # Pages beyond a limit that has fallen are evicted, but their place is not used again.
+        useless = allocator.limit < allocator.capacity and max(victim.pages(-blocks)) + victim_size > allocator.limit
         if victim_size == size and not useless:
             pages = self.evict(victim, blocks)
         else:
-            pages = allocator.pages_within(size, victim_size, replaced)[:missing]
+            pages = allocator.pages_within(size, victim_size, victim.pages(-blocks))[:missing]
             if not useless and victim_size < 2 * size and blocks * victim_size > MAX_EVICTION * len(pages) * size:
                 # Scattered pages may still join free room around them, but that is likely only if few are needed.
                 pages = no_pages()
@@ -234,12 +235,13 @@ class Evictor:
             else:
                 self._planned_trims.pop()
 
-    def _take_from_cleared(self, size: int, wanted: int) -> Pages:
-        """Allocate pages in the room of cleared runs, without waiting for `collect` to free them all."""
-        pages, scattered = no_pages(), False
+    def _take_from_cleared(self, size: int, wanted: int) -> tuple[Pages, int]:
+        """Allocate in the room of cleared runs, ahead of `collect`. Returns the pages, and the live bytes evicted."""
+        pages, evicted, scattered = no_pages(), 0, False
         while len(pages) < wanted and self._cleared_leaves:
             if scattered:
-                found, _ = self._vacate_slots(size, wanted - len(pages), allowance=0)
+                found, cost = self._vacate_slots(size, wanted - len(pages), allowance=0)
+                evicted += cost
                 if not found:
                     break
             else:
@@ -247,7 +249,7 @@ class Evictor:
                 found = self._allocator.take(size, wanted - len(pages))
                 scattered = not found  # The freed pages lie too far apart to hold a larger one.
             pages += found
-        return pages
+        return pages, evicted
 
     def _free_cleared(self, until: int = 0) -> None:
         """Free one step's worth of cleared runs, leaves first, or stop when only `until` lists of them are left."""

@@ -3,12 +3,11 @@
 Time is counted in ticks, one for each visit. The newest visits, up to the tier's capacity, are what LRU would hold.
 """
 
-from collections import OrderedDict
 from collections.abc import Iterator
 
 from kvferry.core.index.odds import AGES, STRAY, Odds, kind_of
 from kvferry.core.index.runs import UNUSED, Stamp, shared_prefix
-from kvferry.core.index.table import untracked
+from kvferry.core.index.table import SHARDS, TickTable, untracked
 from kvferry.protocol.keys import KEY_SIZE
 
 _FINGERPRINT_SIZE = 4  # Bytes kept of an evicted key. A false match misleads the policy, but never a lookup.
@@ -50,9 +49,10 @@ class History:
         self.odds = Odds()
         self._capacity = capacity
         # The visits by tick: those of which LRU would hold something, and those before them.
-        self._recent: OrderedDict[int, Visit] = untracked(OrderedDict())
-        self._older: OrderedDict[int, Visit] = untracked(OrderedDict())
-        self._evicted: dict[bytes, Visit] = untracked({})  # By the fingerprint of their first evicted block.
+        self._recent: TickTable[Visit] = untracked(TickTable())
+        self._older: TickTable[Visit] = untracked(TickTable())
+        # The visits by the fingerprint of their first evicted block, in a dict for each first byte.
+        self._evicted: list[dict[bytes, Visit]] = [untracked({}) for _ in range(SHARDS)]
         self._fingerprint_bytes = self._held_bytes = self._held_blocks = self._at_risk = 0
         self._lead = 0.0  # The bytes that hit, less those that would have under LRU, plus allowances.
         self._lru_hit = self._lru_evicted = 0.0
@@ -72,7 +72,7 @@ class History:
     def recall(self, keys: bytes, page_size: int) -> Iterator[tuple[int, int, Stamp]]:
         """Count keys that are not cached as missed, and divide them by the visit that they were evicted from."""
         fingerprints, start = _fingerprints(keys), 0
-        while (visit := self._evicted.get(fingerprints[:_FINGERPRINT_SIZE])) and visit.page_size == page_size:
+        while (visit := self._evicted_at(fingerprints)) and visit.page_size == page_size:
             length = min(len(fingerprints), len(visit.evicted))
             blocks = shared_prefix(fingerprints[:length], visit.evicted[:length], _FINGERPRINT_SIZE)
             self._set_evicted(visit, visit.evicted[blocks * _FINGERPRINT_SIZE :])
@@ -127,7 +127,7 @@ class History:
     def _forget(self) -> None:
         """Evict as LRU would, keep within the budget, and let old gains and hit rates fade."""
         while self._held_bytes > self._capacity:
-            oldest = next(iter(self._recent.values()))
+            oldest = self._recent.oldest()
             blocks = min(-((self._capacity - self._held_bytes) // oldest.page_size), oldest.held)
             self._change(oldest, -blocks)
             self._lru_evicted += blocks * oldest.page_size
@@ -136,7 +136,7 @@ class History:
                 oldest.source = None
         budget = max(_LEAST_BUDGET, _BUDGET_PER_BLOCK * self._held_blocks)
         while self._older and self._fingerprint_bytes + _VISIT_SIZE * len(self._older) > budget:
-            self._set_evicted(self._older.popitem(last=False)[1], b"")
+            self._set_evicted(self._older.pop(self._older.oldest().tick), b"")
         if (surplus := self._lead - 2 * self._capacity) > 0:
             self._lead -= surplus
             self._reserve = min(self._reserve + surplus, _RESERVE * self._capacity)
@@ -146,6 +146,10 @@ class History:
 
     def _remembers(self, visit: Visit) -> bool:
         return visit.tick in self._recent or visit.tick in self._older
+
+    def _evicted_at(self, fingerprints: bytes) -> Visit | None:
+        """The visit whose evicted blocks begin with the first of `fingerprints`."""
+        return self._evicted[fingerprints[0]].get(fingerprints[:_FINGERPRINT_SIZE]) if fingerprints else None
 
     def _change(self, visit: Visit, held: int, blocks: int = 0) -> None:
         before = visit.at_risk if visit.evicted else 0
@@ -159,13 +163,13 @@ class History:
     def _set_evicted(self, visit: Visit, fingerprints: bytes) -> None:
         if visit.evicted:
             self._at_risk -= visit.at_risk
-            if self._evicted.get(visit.evicted[:_FINGERPRINT_SIZE]) is visit:
-                del self._evicted[visit.evicted[:_FINGERPRINT_SIZE]]
+            if self._evicted_at(visit.evicted) is visit:
+                del self._evicted[visit.evicted[0]][visit.evicted[:_FINGERPRINT_SIZE]]
         self._fingerprint_bytes += len(fingerprints) - len(visit.evicted)
         visit.evicted = fingerprints
         if fingerprints:
             self._at_risk += visit.at_risk
-            self._evicted[fingerprints[:_FINGERPRINT_SIZE]] = visit
+            self._evicted[fingerprints[0]][fingerprints[:_FINGERPRINT_SIZE]] = visit
 
 
 def _fingerprints(keys: bytes) -> bytes:

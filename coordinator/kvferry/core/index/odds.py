@@ -48,11 +48,11 @@ class Odds:
             self._fit(bisect_right(AGES, now))
 
     def reached(self, kind: int, step: int, share: float) -> None:
-        tally = self._tallies[kind]
-        tally.reached[step] += share
-        if tally.reached[step] > _MEMORY:
-            tally.reached[step] /= 2
-            tally.returned[step] /= 2
+        reached = self._tallies[kind].reached
+        reached[step] = total = reached[step] + share
+        if total > _MEMORY:
+            reached[step] /= 2
+            self._tallies[kind].returned[step] /= 2
 
     def returned(self, kind: int, age: int, share: float) -> None:
         self._tallies[kind].returned[bisect_right(AGES, age) - 1] += share

@@ -124,10 +124,6 @@ class PageAllocator:
             pages.extend(range(start + -start % size, min(end, self.limit) - size + 1, size))
         return pages
 
-    def beyond_limit(self, size: int, pages: Pages) -> bool:
-        """Whether one of the pages was handed out before the limit fell below it."""
-        return self.limit < self.capacity and max(pages) + size > self.limit
-
     def _use(self, slots: Slots, first: int, stop: int) -> None:
         slots.mark(USED, first, stop)
         slots.owners[first:stop] = memoryview(bytes(4 * (stop - first))).cast("I")

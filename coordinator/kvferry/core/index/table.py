@@ -3,9 +3,9 @@
 import ctypes
 import gc
 from collections import deque
-from collections.abc import Iterator
-from itertools import compress, count, repeat
-from operator import contains, setitem
+from collections.abc import Sequence
+from itertools import compress, count, islice, repeat
+from operator import contains, itemgetter, setitem
 from typing import Generic, TypeVar
 
 from kvferry.protocol.keys import KEY_SIZE, split
@@ -33,6 +33,8 @@ class KeyTable(Generic[Value]):
 
     def __init__(self) -> None:
         self.shards: list[dict[bytes, Value]] = [untracked({}) for _ in range(SHARDS)]
+        # A store enters the keys that it has just asked about. Keeping them saves splitting and hashing them again.
+        self._asked: tuple[bytes, Sequence[dict[bytes, Value]], Sequence[bytes]] = b"", (), ()
 
     def __len__(self) -> int:
         return sum(map(len, self.shards))
@@ -42,16 +44,21 @@ class KeyTable(Generic[Value]):
 
     def absent_prefix(self, keys: bytes) -> int:
         """How many leading keys are not here."""
-        return next(compress(count(), map(contains, self._shards_of(keys), split(keys))), len(keys) // KEY_SIZE)
+        self._asked = _, shards, each = keys, self._shards_of(keys), split(keys)
+        return next(compress(count(), map(contains, shards, each)), len(each))
 
     def enter(self, keys: bytes, value: Value) -> None:
-        deque(map(setitem, self._shards_of(keys), split(keys), repeat(value)), 0)
+        (asked, shards, each), self._asked = self._asked, (b"", (), ())
+        if keys != asked:
+            shards, each = self._shards_of(keys), split(keys)
+        deque(map(setitem, shards, each, repeat(value)), 0)
 
     def remove(self, keys: bytes) -> None:
         deque(map(dict.pop, self._shards_of(keys), split(keys), repeat(None)), 0)
 
     def dismantle(self, keys: int) -> bool:
         """Free about this many keys of a table that is no longer used, and say whether any are left."""
+        self._asked = b"", (), ()
         while self.shards and keys > 0:
             shard = self.shards[-1]
             if len(shard) > keys:
@@ -61,5 +68,24 @@ class KeyTable(Generic[Value]):
             self.shards.pop()
         return bool(self.shards)
 
-    def _shards_of(self, keys: bytes) -> Iterator[dict[bytes, Value]]:
-        return map(self.shards.__getitem__, keys[::KEY_SIZE])
+    def _shards_of(self, keys: bytes) -> Sequence[dict[bytes, Value]]:
+        """The shard of each key, and two more, because `itemgetter` gives a tuple only for several items."""
+        shards: Sequence[dict[bytes, Value]] = itemgetter(*keys[::KEY_SIZE], 0, 0)(self.shards)
+        return shards
+
+
+class TickTable(dict[int, Value]):
+    """A dict whose keys are added in rising order. An `OrderedDict` would take several times as long to grow."""
+
+    def __init__(self) -> None:
+        self._first_ticks: list[int] = []  # The oldest is last. Some may have been removed.
+
+    def oldest(self) -> Value:
+        ticks = self._first_ticks
+        while not ticks or ticks[-1] not in self:
+            if ticks:
+                ticks.pop()
+            else:  # Iteration has to pass over all that was removed, so it is done once for many.
+                assert self
+                ticks += reversed(list(islice(self, 1024)))
+        return self[ticks[-1]]

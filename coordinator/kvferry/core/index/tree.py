@@ -1,5 +1,6 @@
 """The tree of runs, which keeps each run findable by its keys, by its pages and from its parent."""
 
+import sys
 from array import array
 from collections import deque
 from collections.abc import Iterator
@@ -24,7 +25,7 @@ class RunTree:
         """Break the reference cycles between runs and namespaces, which the garbage collector cannot see."""
         for run in self:
             run.parent = run.children = None
-            run.namespace.runs.shards.clear()
+            run.namespace.runs.dismantle(sys.maxsize)
 
     def __iter__(self) -> Iterator[Run]:
         return filter(None, self.by_number)
