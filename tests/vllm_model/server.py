@@ -5,10 +5,13 @@ import random
 import socket
 import sys
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 import requests
+import torch
+import transformers
 from prometheus_client.parser import text_string_to_metric_families
 
 from support import ROOT, eventually
@@ -18,7 +21,22 @@ _ARGUMENTS = [
     *("--kv-cache-memory-bytes", str(256 << 20), "--gpu-memory-utilization", "0.1", "--max-num-batched-tokens", "256"),
     *("--max-num-seqs", "4", "--enable-prompt-tokens-details", "--enable-prefix-caching", "--skip-tokenizer-init"),
 ]
-_ENVIRONMENT = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+_ENVIRONMENT = {
+    "VLLM_SERVER_DEV_MODE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONPATH": str(Path(__file__).parent),  # for the worker extension in trainer.py
+}
+TINY = {
+    "vocab_size": 1024,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.2,  # large enough for the greedy tokens to depend on the weights
+    "tie_word_embeddings": False,
+}
 
 
 class Answer(NamedTuple):
@@ -28,6 +46,12 @@ class Answer(NamedTuple):
 
 def prompt(number, length=400):
     return random.Random(number).choices(range(100, 1000), k=length)
+
+
+def save_random_model(config, folder):
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return str(folder)
 
 
 class Server:

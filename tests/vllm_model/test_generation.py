@@ -1,5 +1,6 @@
 """The same greedy tokens as a server without the cache, whatever happens to the cache."""
 
+import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -8,9 +9,10 @@ from functools import cache
 
 import psutil
 import pytest
+import safetensors.torch
 import torch
 import transformers
-from server import Answer, Server, prompt
+from server import TINY, Answer, Server, prompt, save_random_model
 
 import kvferry
 from kvferry.device.host_pool import PoolMapping
@@ -109,22 +111,12 @@ def has_joined(coordinator, groups):
     return len(replicas) == groups and all(rank.state == "alive" for one in replicas for rank in one.ranks)
 
 
-_TINY = {
-    "vocab_size": 1024,
-    "hidden_size": 128,
-    "intermediate_size": 256,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "initializer_range": 0.2,
-    "tie_word_embeddings": False,
-}
 HYBRIDS = {
     "sliding": lambda: transformers.Gemma3TextConfig(
-        **_TINY, head_dim=64, sliding_window=160, layer_types=["sliding_attention", "full_attention"] * 2
+        **TINY, head_dim=64, sliding_window=160, layer_types=["sliding_attention", "full_attention"] * 2
     ),
     "states": lambda: transformers.GraniteMoeHybridConfig(
-        **_TINY,
+        **TINY,
         layer_types=["mamba", "attention"] * 2,
         num_local_experts=0,
         shared_intermediate_size=256,
@@ -137,10 +129,8 @@ HYBRIDS = {
 
 @pytest.mark.parametrize("kind", HYBRIDS)
 def test_a_hybrid_model_with_random_weights_gives_the_same_tokens_after_a_hit(start, tmp_path, kind):
-    torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(HYBRIDS[kind]()).save_pretrained(tmp_path)
     # With or without a connector, the CPU build fails if it has to keep a state from the middle of a step.
-    arguments = str(tmp_path), "--max-num-batched-tokens", "128"
+    arguments = save_random_model(HYBRIDS[kind](), tmp_path), "--max-num-batched-tokens", "128"
     first, turn, second = uncached(*arguments)
     coordinator = start(POOL)
     with Server(*arguments) as server:
@@ -186,3 +176,42 @@ def test_a_prefill_server_and_a_decode_server_give_the_tokens_of_one(start):
         os.kill(coordinator.pid, signal.SIGKILL)
         assert decode(PROMPT, params).tokens == first[:12]
         assert producer.prefill(PROMPT) is None
+
+
+def save_random_adapter(folder, seed):
+    torch.manual_seed(seed)
+    folder.mkdir(exist_ok=True)
+    settings = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["k_proj", "v_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    shapes = {"A": (8, TINY["hidden_size"]), "B": (TINY["hidden_size"], 8)}
+    tensors = {
+        f"base_model.model.model.layers.{layer}.self_attn.{module}.lora_{half}.weight": 0.2 * torch.randn(shape)
+        for layer in range(TINY["num_hidden_layers"])
+        for module in settings["target_modules"]
+        for half, shape in shapes.items()
+    }
+    safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors")
+    return folder
+
+
+def test_an_adapter_is_known_by_what_the_worker_has_loaded(start, folder, monkeypatch):
+    monkeypatch.setenv("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1")
+    model = save_random_model(transformers.LlamaConfig(**TINY), folder / "model")
+    one, two = (save_random_adapter(folder / name, seed) for seed, name in enumerate(("one", "two")))
+    arguments = model, "--enable-lora", "--lora-modules", f"one={one}", f"two={two}"
+    with Server(*arguments, cached=False) as server:
+        base, first, second = (server.generate(PROMPT, model=name).tokens for name in (model, "one", "two"))
+    assert base != first != second
+
+    start(POOL)
+    with Server(*arguments) as server:
+
+        def answer(name):
+            server.forget()
+            return server.generate(PROMPT, model=name)
+
+        assert [answer(name) for name in (model, "one", "one")] == [(0, base), (0, first), (HIT, first)]
+        save_random_adapter(one, 1)  # now a copy of the second
+        assert answer("one") == (HIT, first)
+        server.post("/v1/load_lora_adapter", json={"lora_name": "one", "lora_path": str(one), "load_inplace": True})
+        assert [answer(name) for name in ("one", "two")] == [(0, second), (HIT, second)]

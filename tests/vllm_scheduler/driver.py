@@ -1,53 +1,48 @@
-"""An engine made of vLLM's real scheduler, block planning and tensor layouts, around a model that checks its KV.
+"""vLLM's real engine core, scheduler, block planning and tensor layouts, around a model that checks its KV.
 
-Each token's KV is a function of the weights, the adapter and all that precedes it. Before every step the model reads
-what its layers would attend to, on every rank, and fails the test at the first wrong byte.
+Each token's KV is a function of the weights in the workers' memory, the adapter, and all that precedes the token.
+Before every step the model reads what its layers would attend to, on every rank, and fails at the first wrong byte.
 """
 
 import json
 import os
 import signal
+import threading
 import time
 import zlib
 from collections import Counter, deque
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import count, product
-from pathlib import Path
+from functools import reduce
+from itertools import count
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import DEFAULT, patch
 
 import torch
+from layers import BLOCK, CHUNK, CHUNKED, FULL, MLA, SLIDING, STATE, WIDE_SLIDING, WINDOW
+from ranks import Workers
 from vllm import SamplingParams
 from vllm.config import (
     CacheConfig,
     DeviceConfig,
     KVTransferConfig,
+    LoRAConfig,
     ModelConfig,
     ParallelConfig,
     SchedulerConfig,
+    SpeculativeConfig,
     VllmConfig,
 )
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
-from vllm.utils.hashing import sha256
-from vllm.v1.core import kv_cache_planning, kv_cache_utils
-from vllm.v1.core import single_type_kv_cache_manager as managers
-from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec, MLAAttentionSpec
-from vllm.v1.kv_cache_layout import KVCacheLayout
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
-from vllm.v1.structured_output import StructuredOutputManager
-from vllm.v1.worker.utils import allocate_kv_cache
 
+from kvferry.engines.vllm.internals import layer_group
 from support import WAIT
 
-BLOCK = 16
-WINDOW = 40
+KVFERRY = {"kv_connector": "KvferryConnector", "kv_connector_module_path": "kvferry.engines.vllm", "kv_role": "kv_both"}
 _PRIME = (1 << 31) - 1
 _ARCHITECTURE = {
     "architectures": ["LlamaForCausalLM"],
@@ -60,35 +55,6 @@ _ARCHITECTURE = {
 }
 
 
-def attention(block=BLOCK, dtype=torch.float16, heads=2):
-    return AttentionSpec(block_size=block, num_kv_heads=heads, head_size=8, dtype=dtype)
-
-
-_STATE = MambaSpec(BLOCK, ((10, 8),), (torch.float32,), page_size_padded=attention().page_size_bytes)
-FULL = managers.FullAttentionManager.layer_config(attention())
-FP8 = managers.FullAttentionManager.layer_config(attention(dtype=torch.uint8))
-MLA = managers.FullAttentionManager.layer_config(
-    MLAAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=32, dtype=torch.float16, max_tp_shards=1)
-)
-SLIDING = managers.SlidingWindowManager.layer_config(attention(), sliding_window=WINDOW)
-WIDE_SLIDING = managers.SlidingWindowManager.layer_config(attention(2 * BLOCK, heads=1), sliding_window=WINDOW)
-CHUNKED = managers.ChunkedLocalAttentionManager.layer_config(attention(), attention_chunk_size=3 * BLOCK)
-STATE = managers.MambaManager.layer_config(_STATE, enable_prefix_caching=True)
-MODELS = {
-    "dense": {},
-    "fp8": {"layers": (FP8, FP8), "cache_dtype": "fp8"},
-    "mla": {"layers": (MLA, MLA), "tp": 2},
-    "tp and pp": {"layers": (FULL,) * 4, "tp": 2, "pp": 2},
-    "sliding": {"layers": (SLIDING, SLIDING)},
-    "full and sliding": {"layers": (FULL, SLIDING, SLIDING), "tp": 2},
-    "two block sizes": {"layers": (FULL, WIDE_SLIDING)},
-    "chunked attention": {"layers": (FULL, CHUNKED)},
-    "states": {"layers": (STATE, STATE)},
-    "full and states": {"layers": (FULL, STATE, STATE), "tp": 2},
-    "a stage without attention": {"layers": (STATE, STATE, FULL, SLIDING), "pp": 2},
-}
-
-
 def write_checkpoint(folder, weights="one"):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(_ARCHITECTURE))
@@ -96,8 +62,34 @@ def write_checkpoint(folder, weights="one"):
     return folder
 
 
+def write_adapter(folder, weights="one"):
+    folder.mkdir(exist_ok=True)
+    (folder / "adapter_model.safetensors").write_text(weights)
+    return folder
+
+
+def carrying(params):
+    """The details of a request with these `kv_transfer_params`, as they would come over HTTP."""
+    return {"sampling": {"extra_args": {"kv_transfer_params": json.loads(json.dumps(params))}}}
+
+
 def prompt(number, length):
     return [number, *range(length - 1)]
+
+
+def setting(path, value):
+    """For `adjust`: sets one value, such as "cache_config.cache_dtype"."""
+    *sections, name = path.split(".")
+    return lambda config: setattr(reduce(getattr, sections, config), name, value)
+
+
+def hits(engine, tokens, *requests):
+    """For each request's details in turn, the tokens that came from the pool."""
+    found = []
+    for details in requests:
+        found.append(engine.generate(tokens, **details).hit)
+        engine.forget()
+    return found
 
 
 def image(name, offset, length):
@@ -132,6 +124,8 @@ class Result:
 
 
 class Vllm:
+    """`adjust` changes the config before the workers load the model, and `after_load` runs just after they have."""
+
     def __init__(
         self,
         stack,
@@ -147,12 +141,22 @@ class Vllm:
         overlap=False,
         role="kv_both",
         extra=None,
+        transfer=None,
+        lora=False,
+        speculation=None,
         adjust=lambda config: None,
+        after_load=lambda: None,
+        wait_for_hashes=True,
         **cache,
     ):
-        self.weights = (checkpoint / "model.safetensors").read_text()
+        self.stack, self.checkpoint, self.layout, self.kernel_block = stack, checkpoint, layout, kernel_block
+        self.draft_checkpoint = speculation and speculation.get("model")
+        self.after_load, self.broadcasts, self.stages_that_never_save = after_load, {}, ()
+        self.layers = {f"model.layers.{number}.attn": layer for number, layer in enumerate(layers)}
+        model = ModelConfig(str(checkpoint), skip_tokenizer_init=True, dtype="float16")
+        transfer = transfer or KVFERRY | {"kv_role": role, "kv_connector_extra_config": extra or {}}
         self.config = config = VllmConfig(
-            model_config=ModelConfig(str(checkpoint), skip_tokenizer_init=True, dtype="float16"),
+            model_config=model,
             cache_config=CacheConfig(block_size=BLOCK, num_gpu_blocks_override=blocks, **cache),
             scheduler_config=SchedulerConfig(
                 max_model_len=1024,
@@ -161,68 +165,53 @@ class Vllm:
                 max_num_seqs=8,
                 async_scheduling=overlap,
             ),
-            parallel_config=ParallelConfig(),
             device_config=DeviceConfig("cpu"),
-            kv_transfer_config=KVTransferConfig(
-                kv_connector="KvferryConnector",
-                kv_connector_module_path="kvferry.engines.vllm",
-                kv_role=role,
-                kv_connector_extra_config=extra or {},
-            ),
+            speculative_config=speculation
+            and SpeculativeConfig(target_model_config=model, target_parallel_config=ParallelConfig(), **speculation),
+            kv_transfer_config=KVTransferConfig(**transfer),
         )
-        # Set after vLLM's checks, which want devices for them.
+        # These are set after vLLM's checks, which want devices for them.
         config.parallel_config.tensor_parallel_size, config.parallel_config.pipeline_parallel_size = tp, pp
         config.model_config.max_model_len = 16 * BLOCK + 64
         config.scheduler_config.disable_hybrid_kv_cache_manager = False
-        config.cache_config.kv_cache_layout, config.cache_config.num_gpu_blocks = layout, blocks
+        config.lora_config = LoRAConfig(max_loras=4) if lora else None
+        if STATE in layers and hasattr(config.cache_config, "mamba_cache_mode"):
+            config.cache_config.mamba_cache_mode = "align"
         adjust(config)
 
-        self.seats = list(product(range(pp), range(tp)))
-        self.layers = {f"model.layers.{number}.attn": layer for number, layer in enumerate(layers)}
-        named, share = list(self.layers.items()), len(layers) // pp
-        by_worker = [dict(named[stage * share : (stage + 1) * share]) for stage, _ in self.seats]
-        groups = kv_cache_planning.get_global_kv_cache_groups(config, by_worker)
-        self.plan, plans = kv_cache_planning.plan_kv_cache(config, by_worker, [1 << 30] * len(by_worker), groups)
-        block, hash_block = kv_cache_utils.resolve_kv_cache_block_sizes(self.plan, config)
-        self.plan.hash_block_size = hash_block
-        self.plan.cache_hit_alignment_tokens = block
-        kv_cache_utils.init_none_hash(sha256)
-        self._hasher = kv_cache_utils.get_request_block_hasher(hash_block, sha256)
-
-        self.workers, self.caches = [], []
-        for (stage, rank), plan in zip(self.seats, plans, strict=True):
-            with patch.multiple(
-                "kvferry.engines.vllm.rank",
-                get_pp_group=lambda stage=stage: SimpleNamespace(rank_in_group=stage),
-                get_tp_group=lambda rank=rank: SimpleNamespace(rank_in_group=rank),
-            ):
-                worker = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, plan)
-            stack.callback(worker.shutdown)
-            kernel_blocks = kernel_block and [kernel_block] * len(groups)
-            self.caches.append(allocate_kv_cache(plan, torch.device("cpu"), KVCacheLayout[layout], kernel_blocks))
-            worker.register_kv_caches(self.caches[-1])
-            self.workers.append(worker)
-
-        kind = AsyncScheduler if overlap else Scheduler
-        self.scheduler = kind(config, self.plan, StructuredOutputManager(config), block, hash_block, collect_stats=True)
+        # Both of these would change the whole test process.
+        with patch.multiple("vllm.v1.engine.core", freeze_gc_heap=DEFAULT, enable_envs_cache=DEFAULT):
+            self.core = EngineCore(config, type("Executor", (Workers,), {"engine": self}), True)
+        self.core.step_fn = lambda: (self.step(), False)
+        self.scheduler, self.connector = self.core.scheduler, self.core.scheduler.connector
         stack.callback(self.scheduler.shutdown)
-        self.scheduler._plan_encoder_inputs = lambda _, __, tokens, budget, **___: ([], tokens, budget, [], [], [])
-        self.connector = self.scheduler.connector
-        self.greet()
+        self.plan = self.scheduler.kv_cache_config
+        skip_encoder(self.scheduler)
         self._aggregator = KVOutputAggregator.from_connector(self.connector, len(self.workers))
         self._depth = 2 if overlap else 1
         self._in_flight = deque()
         self._ids = count()
         self.results = {}
-        self.figures = Counter()
+        self.stats, self.counters = [], Counter()
+        self.checks_kv = True  # false where vLLM itself mixes the KV of two sets of weights
+        if wait_for_hashes:
+            self.wait_for_hashes()
 
-    def greet(self):
-        greetings = [worker.get_handshake_metadata() for worker in self.workers]
-        self.connector.set_xfer_handshake_metadata_pp_aware(dict(zip(self.seats, greetings, strict=True)))
+    def wait_for_hashes(self):
+        """A real engine's warm-up takes far longer than hashing such small files, however busy the machine is."""
+        for thread in threading.enumerate():
+            if thread.name == "kvferry-hash":
+                thread.join(WAIT)
+
+    def update_weights(self, text):
+        """As a trainer does: in every worker's memory, through none of vLLM's methods."""
+        for worker in self.workers:
+            worker.model.write(text)
 
     def add(self, tokens, new=1, sampling=None, **details):
         parameters = SamplingParams(max_tokens=new, ignore_eos=True, **(sampling or {}))
-        request = Request(f"r{next(self._ids)}", list(tokens), parameters, None, block_hasher=self._hasher, **details)
+        hasher = self.core.request_block_hasher
+        request = Request(f"r{next(self._ids)}", list(tokens), parameters, None, block_hasher=hasher, **details)
         self.results[request.request_id] = Result(request)
         self.scheduler.add_request(request)
         return self.results[request.request_id]
@@ -244,10 +233,9 @@ class Vllm:
 
     def forget(self):
         """Empty the device, so that only a load can give the right bytes."""
-        assert self.scheduler.reset_prefix_cache()
-        for caches in self.caches:
-            for tensor in caches.values():
-                tensor.view(torch.uint8).fill_(0xEE)
+        assert self.core.reset_prefix_cache()
+        for worker in self.workers:
+            worker.scrub()
 
     def run(self, until=None):
         """Step until the condition holds, or else until the engine would go idle, with every block back."""
@@ -269,70 +257,79 @@ class Vllm:
         if self._in_flight and (len(self._in_flight) == self._depth or not scheduling):
             scheduled = self._in_flight.popleft()
             for outputs in self.scheduler.update_from_output(scheduled, self._execute(scheduled)).values():
-                self.figures.update(outputs.scheduler_stats and outputs.scheduler_stats.kv_connector_stats)
+                if stats := outputs.scheduler_stats and outputs.scheduler_stats.kv_connector_stats:
+                    self.stats.append(stats)
+                    self.counters.update(stats.get("KvferryConnector", stats))  # a MultiConnector nests them
                 for output in outputs.outputs:
                     self.results[output.request_id].params = output.kv_transfer_params
 
     def _execute(self, scheduled):
         for worker in self.workers:
-            worker.handle_preemptions(scheduled.kv_connector_metadata)
-            worker.bind_connector_metadata(scheduled.kv_connector_metadata)
+            worker.begin_step(scheduled)
         starts = {}
         for new in scheduled.scheduled_new_reqs:
-            result = self.results[new.req_id]
-            result.tables, starts[new.req_id] = [list(table) for table in new.block_ids], new.num_computed_tokens
-            result.resumed_at.append(new.num_computed_tokens)
+            self._start(new.req_id, new.block_ids, new.num_computed_tokens)
+            starts[new.req_id] = new.num_computed_tokens
         old = scheduled.scheduled_cached_reqs
         for request_id, blocks, start in zip(old.req_ids, old.new_block_ids, old.num_computed_tokens, strict=True):
             starts[request_id] = start
+            if request_id in getattr(old, "resumed_req_ids", ()):
+                self._start(request_id, blocks, start)
+                continue
             for table, more in zip(self.results[request_id].tables, blocks or (), strict=False):
                 table.extend(more)
         assert not scheduled.kv_cache_block_copies
         sizes = scheduled.num_scheduled_tokens
         sampled = [self._forward(self.results[name], starts[name], starts[name] + size) for name, size in sizes.items()]
-        outputs = []
-        for worker in self.workers:
-            worker.start_load_kv(None)
-            worker.wait_for_save()
-            moved = worker.get_transfer_results(scheduled.finished_req_ids)
-            said = KVConnectorOutput(
-                finished_sending=moved.finished_sending,
-                finished_recving=moved.finished_recving,
-                failed_recving=moved.failed_recving,
-                invalid_block_ids=worker.get_block_ids_with_load_errors(),
-                kv_connector_stats=worker.get_kv_connector_stats(),
-                kv_connector_worker_meta=worker.build_connector_worker_meta(),
-            )
-            worker.clear_connector_metadata()
-            outputs.append(ModelRunnerOutput(list(sizes), sampled, kv_connector_output=said))
+        fields = {"req_ids": list(sizes), "sampled_token_ids": sampled}
+        if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:
+            fields["req_id_to_index"] = {name: index for index, name in enumerate(sizes)}
+        outputs = [ModelRunnerOutput(**fields, kv_connector_output=one.end_step(scheduled)) for one in self.workers]
         return self._aggregator.aggregate(outputs)
+
+    def _start(self, request_id, tables, start):
+        result = self.results[request_id]
+        result.tables, result.history = [list(table) for table in tables], []
+        result.resumed_at.append(start)
 
     def _forward(self, result, start, end):
         request = result.request
         result.computed += end - start
         history = torch.tensor(self._history(result, end))
-        for (_, rank), caches in zip(self.seats, self.caches, strict=True):
-            for group, table in zip(self.plan.kv_cache_groups, result.tables, strict=True):
-                for name in caches.keys() & group.kv_cache_specs.keys():
+        for worker in self.workers:
+            weights = worker.model.digest() ^ (worker.draft.digest() // 2 if worker.draft else 0)
+            for group, table in zip(map(layer_group, self.plan.kv_cache_groups), result.tables, strict=True):
+                for name in worker.caches.keys() & group.specs.keys():
                     layer = self.layers[name]
-                    seed = zlib.crc32(f"{name} {layer is not MLA and rank}".encode())
-                    pages = caches[name].view(torch.uint8).unflatten(0, (self.plan.num_blocks, -1))
-                    _attend(layer, pages, torch.tensor(table), group.block_size, history ^ seed, start, end)
+                    seeds = history ^ zlib.crc32(f"{name} {layer is not MLA and worker.tp_rank} {weights}".encode())
+                    pages = worker.caches[name].view(torch.uint8).unflatten(0, (self.plan.num_blocks, -1))
+                    right = _attend(layer, pages, torch.tensor(table), group.block_tokens, seeds, start, end)
+                    assert right or not self.checks_kv, f"wrong KV before token {start}"
         return [result.history[end - 1] % 1000] if end >= max(request.num_tokens, request.num_prompt_tokens) else []
 
     def _history(self, result, end):
         request, history = result.request, result.history
         media = {feature.mm_position.offset: feature.identifier for feature in request.mm_features}
-        adapter = request.lora_request and Path(request.lora_request.lora_path, "model.safetensors").read_text()
+        lora = request.lora_request
+        adapter = lora and self.workers[0].model_runner.lora_manager.loaded[lora.lora_int_id]
         for position in range(len(history), end):
-            before = history[-1] if history else zlib.crc32(f"{self.weights} {adapter}".encode())
-            token = request.all_token_ids[position] + zlib.crc32(media.get(position, "").encode())
+            before = history[-1] if history else zlib.crc32(str(adapter).encode())
+            # An overlapped step runs on even if the scheduler has discarded the token that the last one sampled.
+            token = sum(request.all_token_ids[position : position + 1]) + zlib.crc32(media.get(position, "").encode())
             history.append((before * 48271 + token + 1) % _PRIME)
         return history[:end]
 
 
+def skip_encoder(scheduler):
+    """The model has no encoder, so a request's media are only names."""
+    name = "_plan_encoder_inputs" if hasattr(scheduler, "_plan_encoder_inputs") else "_try_schedule_encoder_inputs"
+    plan = getattr(scheduler, name)
+    without_media = SimpleNamespace(has_encoder_inputs=False, mm_features=[], request_id="")
+    setattr(scheduler, name, lambda _, *args, **kwargs: plan(without_media, *args, **kwargs))
+
+
 def _attend(layer, pages, table, block, seeds, start, end):
-    """`pages` is [block, kernel block, head, token, byte]."""
+    """`pages` is [block, kernel block, head, token, byte]. Returns whether what was read is right."""
     heads, kernel_block, width = pages.shape[2:]
 
     def expected(positions):
@@ -343,8 +340,9 @@ def _attend(layer, pages, table, block, seeds, start, end):
         inside = positions % block if layer is not STATE else positions * 0
         return table[positions // block], inside // kernel_block, slice(None), inside % kernel_block
 
-    first = {STATE: start - 1, CHUNKED: start - start % (3 * BLOCK)}.get(layer, 0)
+    first = {STATE: start - 1, CHUNKED: start - start % CHUNK}.get(layer, 0)
     first = start - WINDOW + 1 if layer in (SLIDING, WIDE_SLIDING) else first
     read, written = torch.arange(max(first, 0), start), torch.arange(end - 1 if layer is STATE else start, end)
-    assert torch.equal(pages[slots(read)], expected(read)), f"wrong KV before token {start}"
+    right = torch.equal(pages[slots(read)], expected(read))
     pages[slots(written)] = expected(written)
+    return right

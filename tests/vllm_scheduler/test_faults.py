@@ -1,16 +1,20 @@
-"""Aborts, failures, resets and sleep, each at a chosen moment. A pause holds transfers where the test wants them."""
+"""Aborts, failures, stalls and resets, each at a chosen moment. A pause holds transfers where the test wants them."""
 
 import os
 import signal
 import time
+from concurrent.futures import wait
+from contextlib import nullcontext
 
 import pytest
-from driver import FULL, SLIDING, STATE, Vllm, prompt, stopped
-from vllm.config import WeightTransferConfig
+from driver import Vllm, prompt, setting, stopped, write_adapter
+from layers import FULL, PAGE, SLIDING, STATE
+from vllm.lora.request import LoRARequest
 from vllm.v1.request import RequestStatus
 
 from kvferry.device.copy_engine import CopyEngine
-from support import at_rest, eventually
+from kvferry.manager.deadline import Deadline
+from support import WAIT, at_rest, eventually
 
 PROMPT = prompt(1, 100)
 
@@ -29,6 +33,10 @@ def begin_load(engine, coordinator):
     result = engine.add(PROMPT, new=5)
     engine.run(until=lambda: result.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
     return result
+
+
+def state_of(engine, result):
+    return engine.connector._scheduler._requests[result.request.request_id]
 
 
 def assert_recomputed(engine, result):
@@ -55,7 +63,7 @@ def test_a_stalled_coordinator_never_holds_up_a_step(warm, coordinator):
             slowest = max(slowest, time.monotonic() - began)
     assert slowest < 1
     assert_recomputed(warm, result)
-    assert warm.figures["lookup_timeouts"] == 1
+    assert warm.counters["lookup_timeouts"] == 1
 
 
 def test_an_abort_during_a_lookup_leaves_nothing(warm, coordinator):
@@ -98,7 +106,8 @@ def test_an_abort_after_any_number_of_steps_leaves_only_right_entries(vllm, coor
     assert at_rest(coordinator.status())
 
 
-def test_blocks_are_not_reused_before_they_are_stored(vllm, coordinator):
+def test_a_store_that_is_not_overdue_keeps_its_blocks(vllm, coordinator, monkeypatch):
+    monkeypatch.setattr("kvferry.engines.vllm.stores._RECLAIM_AFTER", WAIT)
     engine = vllm(blocks=24)
     coordinator.pause()
     first = engine.add(prompt(1, 200))
@@ -113,12 +122,91 @@ def test_blocks_are_not_reused_before_they_are_stored(vllm, coordinator):
     assert engine.generate(prompt(1, 200)).hit == 192
 
 
+@pytest.mark.parametrize("overlap", [False, True], ids=["in turn", "overlapped"])
+@pytest.mark.parametrize("fault", ["paused", "stalled"])
+def test_stores_that_cannot_end_give_up_their_blocks_to_the_scheduler(vllm, coordinator, monkeypatch, fault, overlap):
+    monkeypatch.setattr("kvferry.engines.vllm.lookups._LOOKUP_TIMEOUT", 0.01)
+    engine = vllm((FULL, SLIDING), blocks=48, overlap=overlap)
+    with stopped(coordinator) if fault == "stalled" else nullcontext(coordinator.pause()):
+        began = time.monotonic()
+        for number in range(4):  # each needs most of the device, first for its prompt and then as it runs
+            result = engine.add(prompt(number, 160), new=100)
+            engine.run(until=result.request.is_finished)
+        assert time.monotonic() - began < 9  # the coordinator itself would end those stores after 10 s
+    assert engine.counters["short_stores"]
+    coordinator.resume()
+    engine.run()
+    for number in range(4):  # whatever reached the pool is right
+        engine.forget()
+        engine.generate(prompt(number, 160))
+    eventually(lambda: at_rest(coordinator.status()))
+
+
+@pytest.mark.parametrize("fault", ["paused", "stalled"])
+def test_stores_that_cannot_end_do_not_keep_the_engine_from_sleeping(vllm, coordinator, monkeypatch, fault):
+    monkeypatch.setattr("kvferry.engines.vllm.stores._FINISH_TIMEOUT", 0.01)
+    engine = vllm()
+    result = engine.begin(PROMPT, new=40)
+    with stopped(coordinator) if fault == "stalled" else nullcontext(coordinator.pause()):
+        engine.run(until=result.request.is_finished)
+        engine.core.sleep()
+    coordinator.resume()
+    engine.core.wake_up()
+    engine.generate(result.tokens)
+
+
+def test_a_long_step_does_not_use_up_the_time_for_a_lookup(vllm, folder, monkeypatch):
+    adapter = {"lora_request": LoRARequest("tuned", 1, str(write_adapter(folder / "adapter")))}
+    first, second = vllm(lora=True), vllm(lora=True)
+    first.generate(PROMPT, **adapter)
+    monkeypatch.setattr("kvferry.engines.vllm.lookups._WAIT_IN_STEP", 0)
+    result = second.add(PROMPT, **adapter)
+    while not second.connector._scheduler._identities.reported_step or not state_of(second, result).adapter_files:
+        second.step()
+    wait([state_of(second, result).adapter_files], WAIT)
+    state_of(second, result).deadline = Deadline(0)  # as after a step that took longer than the timeout
+    second.run()
+    assert (result.hit, second.counters["lookup_timeouts"]) == (96, 0)
+
+
+@pytest.mark.parametrize(("replicas", "waits"), [(1, True), (2, False)])
+def test_an_idle_replica_waits_for_transfers_only_if_no_other_steps_with_it(
+    vllm, coordinator, monkeypatch, replicas, waits
+):
+    engine = vllm(adjust=setting("parallel_config.data_parallel_size", replicas))
+    engine.generate(PROMPT)
+    engine.forget()
+    calls = []
+    for module in "scheduler", "lookups":
+        monkeypatch.setattr(f"kvferry.engines.vllm.{module}.wait", lambda *arguments: calls.append(arguments))
+    result = begin_load(engine, coordinator)
+    engine.step()
+    coordinator.resume()
+    engine.run()
+    assert (result.hit, bool(calls)) == (96, waits)
+
+
+def test_a_stage_that_vllm_never_asks_to_save_still_stores_and_fails_loads(vllm, coordinator):
+    """So it is in 0.32 with pipeline parallelism and speculative decoding, as long as the steps run requests."""
+    engine = vllm((FULL,) * 4, pp=2)
+    engine.stages_that_never_save = (0,)
+    engine.generate(PROMPT)
+    engine.forget()
+    busy = engine.begin(prompt(2, 40), new=250)
+    failing = begin_load(engine, coordinator)
+    coordinator.clear()
+    coordinator.resume()
+    engine.run(until=lambda: failing.request.is_finished() and coordinator.status().blocks >= 12)
+    assert failing.hit == 0
+    assert not busy.request.is_finished()
+
+
 def test_entries_that_vanish_after_the_lookup_are_recomputed_and_stored_again(warm, coordinator):
     result = begin_load(warm, coordinator)
     coordinator.clear()
     coordinator.resume()
     assert_recomputed(warm, result)
-    assert warm.figures["failed_loads"] == 1
+    assert warm.counters["failed_loads"] == 1
     warm.forget()
     assert warm.generate(PROMPT).hit == 96
 
@@ -126,13 +214,13 @@ def test_entries_that_vanish_after_the_lookup_are_recomputed_and_stored_again(wa
 def test_a_copy_that_fails_on_one_rank_is_recomputed(warm, monkeypatch):
     submit, failures = CopyEngine.submit, [True]
 
-    def fail_once(ferry, task, blocks, pages, to_host):
+    def fail_once(engine, task, blocks, pages, to_host):
         wrong = not to_host and failures and failures.pop()
-        submit(ferry, task, b"\xff" * len(blocks) if wrong else blocks, pages, to_host)
+        submit(engine, task, b"\xff" * len(blocks) if wrong else blocks, pages, to_host)
 
     monkeypatch.setattr(CopyEngine, "submit", fail_once)
     assert_recomputed(warm, warm.add(PROMPT))
-    assert warm.figures["failed_loads"] == 1
+    assert warm.counters["failed_loads"] == 1
 
 
 def test_a_failed_load_that_needs_more_blocks_to_recompute_lets_those_behind_it_run(vllm, coordinator):
@@ -144,9 +232,9 @@ def test_a_failed_load_that_needs_more_blocks_to_recompute_lets_those_behind_it_
     coordinator.pause()
     failing, *others = results = [engine.add(tokens) for tokens in prompts]
     engine.run(until=lambda: all(one.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS for one in results))
-    for future in engine.connector._planner._loads[failing.request.request_id].wanted:
+    for future in engine.connector._scheduler._loads._in_flight[failing.request.request_id].block_counts:
         future.cancel()
-    engine.run(until=lambda: engine.figures["failed_loads"])
+    engine.run(until=lambda: engine.counters["failed_loads"])
     coordinator.resume()
     assert_recomputed(engine, failing)
     assert [other.hit for other in others] == [144, 48]
@@ -158,7 +246,7 @@ def test_the_coordinators_death_fails_no_request_and_its_successor_is_used(warm,
     os.kill(coordinator.pid, signal.SIGKILL)
     assert_recomputed(warm, loading)
     assert storing.request.status == RequestStatus.FINISHED_LENGTH_CAPPED
-    assert warm.figures["short_stores"]
+    assert warm.counters["short_stores"]
     coordinator.start()
 
     def hits():
@@ -171,7 +259,7 @@ def test_the_coordinators_death_fails_no_request_and_its_successor_is_used(warm,
 def test_a_load_of_wrong_bytes_is_noticed_by_these_tests(warm, monkeypatch):
     submit = CopyEngine.submit
     monkeypatch.setattr(
-        CopyEngine, "submit", lambda ferry, task, blocks, pages, to_host: submit(ferry, task, b"", b"", False)
+        CopyEngine, "submit", lambda engine, task, blocks, pages, to_host: submit(engine, task, b"", b"", False)
     )
     with pytest.raises(AssertionError, match="wrong KV"):
         warm.generate(PROMPT)
@@ -185,64 +273,8 @@ def test_a_reset_right_after_a_request_succeeds_without_another_step(vllm):
     assert engine.generate(PROMPT).hit == 96
 
 
-def test_after_a_reset_old_and_new_weights_never_meet(vllm, coordinator):
-    updated, other = vllm(), vllm()
-    updated.generate(PROMPT)
-    assert updated.scheduler.reset_prefix_cache(reset_connector=True)
-    assert coordinator.status().blocks == 0
-    updated.weights = "updated in place"
-    assert [engine.generate(PROMPT).hit for engine in (updated, other)] == [0, 0]
-    for engine in updated, other:
-        engine.forget()
-        assert engine.generate(PROMPT).hit == 96
-
-
-def test_on_a_server_that_takes_weight_updates_every_reset_counts(vllm):
-    engine = vllm(adjust=lambda config: setattr(config, "weight_transfer_config", WeightTransferConfig()))
-    engine.generate(PROMPT)
-    engine.weights = "updated in place"
-    assert engine.scheduler.reset_prefix_cache()
-    assert engine.generate(PROMPT).hit == 0
-
-
-def test_a_reset_voids_the_stores_of_running_requests(vllm, coordinator):
-    engine = vllm()
-    result = engine.add(PROMPT, new=40)
-    engine.run(until=lambda: result.request.num_output_tokens > 12)
-    assert engine.scheduler.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
-    engine.weights, result.history = "updated in place", []
-    engine.run()
-    assert result.resumed_at == [0, 0]
-    engine.forget()
-    assert engine.generate(result.tokens).hit == 128
-
-
-def test_a_reset_that_cannot_reach_the_coordinator_still_hides_old_entries(warm, coordinator, folder):
-    socket = folder / coordinator.address
-    socket.rename(folder / "elsewhere")
-    assert warm.scheduler.reset_prefix_cache(reset_connector=True)
-    (folder / "elsewhere").rename(socket)
-    assert coordinator.status().blocks
-    warm.weights = "updated in place"
-    assert warm.generate(PROMPT).hit == 0
-
-
-@pytest.mark.parametrize(("reset_connector", "hit"), [(True, 0), (False, 96)])
-def test_an_engine_that_wakes_from_sleep_uses_the_cache(warm, reset_connector, hit):
-    assert warm.scheduler.reset_prefix_cache(reset_running_requests=True, reset_connector=reset_connector)
-    for worker in warm.workers:
-        worker.unregister_kv_caches()
-    warm.forget()
-    for worker in warm.workers:
-        worker.restore_kv_caches()
-    warm.greet()
-    assert warm.generate(PROMPT).hit == hit
-    warm.forget()
-    assert warm.generate(PROMPT).hit == 96
-
-
 def test_a_pool_too_small_for_the_prompt_keeps_its_beginning(start, stack, checkpoint):
-    start({"host.size": 4 * 2 * FULL.spec.page_size_bytes})
+    start({"host.size": 4 * 2 * PAGE})
     engine = Vllm(stack, checkpoint)
     engine.generate(PROMPT)
     engine.forget()

@@ -6,7 +6,8 @@ import signal
 import time
 
 import pytest
-from driver import BLOCK, FULL, MODELS, SLIDING, STATE, Vllm, image, prompt, stopped, write_checkpoint
+from driver import Vllm, carrying, image, prompt, stopped, write_adapter
+from layers import BLOCK, FULL, KEEPS_LAST_STATE, MODELS, PAGE, SLIDING, STATE
 from vllm.lora.request import LoRARequest
 from vllm.v1.request import RequestStatus
 
@@ -14,11 +15,6 @@ from kvferry.device.copy_engine import CopyEngine
 from support import at_rest, eventually
 
 PROMPT = prompt(1, 100)
-PAGE = 2 * FULL.spec.page_size_bytes
-
-
-def carrying(params):
-    return {"sampling": {"extra_args": {"kv_transfer_params": json.loads(json.dumps(params))}}}
 
 
 PREFILL = carrying({"do_remote_decode": True, "do_remote_prefill": False, "remote_engine_id": None})
@@ -61,9 +57,10 @@ def test_the_decode_server_computes_only_the_last_token(coordinator, pair, model
         from_a_state = STATE in model.get("layers", ())
         assert result.hit == ((length - 1) // BLOCK * BLOCK if from_a_state else length - 1)
         assert set(outcomes(coordinator)) == {"delivered"}
-    assert producer.figures["sent_handoffs"] == consumer.figures["received_handoffs"] == len(lengths)
+    assert producer.counters["sent_handoffs"] == consumer.counters["received_handoffs"] == len(lengths)
     producer.forget()
-    assert producer.generate(result.tokens).hit == 32  # the partial block was stored again when it was full
+    if KEEPS_LAST_STATE or not from_a_state:
+        assert producer.generate(result.tokens).hit == 32  # the partial block was stored again when it was full
 
 
 def test_a_handoff_adds_to_what_either_device_has(coordinator, pair):
@@ -79,7 +76,7 @@ def test_a_prefill_that_generates_on_hands_over_its_prompt(coordinator, pair):
 
 
 def test_a_handoff_outlasts_traffic_that_churns_the_pool(start, pair):
-    coordinator = start({"host.size": 20 * PAGE})
+    coordinator = start({"host.size": 20 * 2 * PAGE})
     producer, consumer = pair()
     handoff = hand_on(producer)
     for number in range(2, 8):
@@ -105,10 +102,8 @@ def test_a_decode_server_waits_for_blocks_that_are_on_their_way_and_runs_others(
 
 
 def test_a_handle_gives_nothing_to_another_request_even_if_it_is_forged(coordinator, pair, folder):
-    producer, consumer = pair()
-    adapter = LoRARequest("tuned", 1, str(write_checkpoint(folder / "adapter", "tuned")))
-    for engine in producer, consumer:  # the adapter is older than both servers
-        engine.config.instance_id = str(time.time_ns())
+    producer, consumer = pair(lora=True)
+    adapter = LoRARequest("tuned", 1, str(write_adapter(folder / "adapter", "tuned")))
     short = prompt(1, 10)
     for first, tokens, details, shared in [
         (PROMPT, prompt(2, 100), {}, 0),
@@ -124,12 +119,12 @@ def test_a_handle_gives_nothing_to_another_request_even_if_it_is_forged(coordina
             consumer.forget()
             assert consumer.generate(tokens, **details, **rewritten(hand_on(producer, first), **forged)).hit <= shared
             eventually(lambda: at_rest(coordinator.status()))
-    assert (consumer.figures["received_handoffs"], consumer.figures["missed_handoffs"]) == (0, 12)
+    assert (consumer.counters["received_handoffs"], consumer.counters["missed_handoffs"]) == (0, 12)
 
 
 def test_salts_adapters_and_media_are_handed_over(coordinator, folder, pair):
-    adapter = LoRARequest("tuned", 1, str(write_checkpoint(folder / "adapter", "tuned")))
-    producer, consumer = pair()
+    adapter = LoRARequest("tuned", 1, str(write_adapter(folder / "adapter", "tuned")))
+    producer, consumer = pair(lora=True)
     details = {"cache_salt": "one", "lora_request": adapter, **image("cat", 90, 8)}
     assert consumer.generate(PROMPT, **details, **hand_on(producer, **details)).hit == 99
 
@@ -145,7 +140,16 @@ def test_a_malformed_handle_is_recomputed(vllm):
     for number, handle in enumerate(handles):
         params = {"do_remote_prefill": True, "remote_block_ids": [1], "kvferry_handoff": handle}
         assert consumer.generate(prompt(number, 50), **carrying(params)).hit == 0
-    assert consumer.figures["missed_handoffs"] == len(handles)
+    assert consumer.counters["missed_handoffs"] == len(handles)
+
+
+def test_a_handle_from_version_0_1_is_a_plain_miss(vllm):
+    fields = {"fingerprint": "5e" * 32, "handoffs": [["0f" * 16, 7]], "sent": time.monotonic()}
+    consumer = vllm(role="kv_consumer")
+    result = consumer.add(PROMPT, **carrying({"do_remote_prefill": True, "kvferry_handoff": json.dumps(fields)}))
+    consumer.run(until=lambda: consumer.counters["missed_handoffs"])  # at once, with no wait for its blocks
+    consumer.run()
+    assert (result.hit, result.params) == (0, None)
 
 
 def test_a_handle_with_wrong_counts_still_releases_the_handoff(coordinator, pair):
@@ -173,7 +177,7 @@ def test_an_unclaimed_handoff_expires_and_its_request_is_recomputed(coordinator,
     producer, consumer = pair()
     producer.generate(PROMPT)
     monkeypatch.setattr("kvferry.engines.vllm.handoffs._TTL", 1.0)
-    monkeypatch.setattr("kvferry.engines.vllm.handoffs._PUBLICATION_PATIENCE", 1.5)
+    monkeypatch.setattr("kvferry.engines.vllm.handoffs._PUBLICATION_TIMEOUT", 1.5)
     handoff = hand_on(producer)
     assert outcomes(coordinator) == {"expired": 1}
     coordinator.clear()
@@ -185,14 +189,14 @@ def test_with_the_gate_full_a_prefill_gets_no_handle_and_keeps_no_ticket(start, 
     producer, consumer = pair(layers=(FULL, SLIDING))
     handoff = hand_on(producer)
     assert producer.generate(prompt(2, 100), **PREFILL).params is None
-    assert (coordinator.status().handoffs, producer.figures["unsent_handoffs"]) == (2, 1)
+    assert (coordinator.status().handoffs, producer.counters["unsent_handoffs"]) == (2, 1)
     assert consumer.generate(prompt(2, 100)).hit == 96
     assert consumer.generate(PROMPT, **handoff).hit == 99
 
 
 def test_a_prompt_larger_than_the_pool_is_finished_by_the_decode_server(start, pair, monkeypatch):
-    monkeypatch.setattr("kvferry.engines.vllm.handoffs._PUBLICATION_PATIENCE", 0.1)
-    coordinator = start({"host.size": 4 * PAGE})
+    monkeypatch.setattr("kvferry.engines.vllm.handoffs._PUBLICATION_TIMEOUT", 0.1)
+    coordinator = start({"host.size": 4 * 2 * PAGE})
     producer, consumer = pair()
     assert consumer.generate(PROMPT, **hand_on(producer)).hit == 64
     assert outcomes(coordinator) == {"no room": 1}
@@ -202,7 +206,7 @@ def test_a_failed_load_is_recomputed_and_releases_the_handoff(coordinator, pair,
     producer, consumer = pair()
     handoff, submit = hand_on(producer), CopyEngine.submit
     monkeypatch.setattr(
-        CopyEngine, "submit", lambda ferry, task, blocks, *rest: submit(ferry, task, b"\xff" * len(blocks), *rest)
+        CopyEngine, "submit", lambda engine, task, blocks, *rest: submit(engine, task, b"\xff" * len(blocks), *rest)
     )
     assert consumer.generate(PROMPT, **handoff).hit == 0
     assert outcomes(coordinator) == {"aborted": 1}
@@ -217,7 +221,7 @@ def test_without_a_coordinator_both_servers_compute(coordinator, pair):
 
 
 def test_a_stalled_coordinator_holds_up_no_step_of_a_prefill(coordinator, vllm, monkeypatch):
-    monkeypatch.setattr("kvferry.engines.vllm.planner._LOOKUP_PATIENCE", 0.1)
+    monkeypatch.setattr("kvferry.engines.vllm.lookups._LOOKUP_TIMEOUT", 0.1)
     producer = vllm(role="kv_producer")
     with stopped(coordinator):
         began, result = time.monotonic(), producer.add(PROMPT, **PREFILL)

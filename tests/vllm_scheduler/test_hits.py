@@ -4,7 +4,8 @@ import random
 from contextlib import ExitStack
 
 import pytest
-from driver import BLOCK, FULL, MLA, MODELS, SLIDING, STATE, Vllm, prompt
+from driver import Vllm, prompt
+from layers import BLOCK, FULL, KEEPS_LAST_STATE, MLA, MODELS, PAGE, SLIDING, STATE
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from support import at_rest
@@ -22,8 +23,9 @@ def test_another_server_resumes_a_chunked_prompt_and_the_turn_after_it(vllm, coo
     again = second.generate(prompt(1, 135), new=60)
     assert (again.hit, again.tokens) == (128, turn.tokens)
     second.forget()
-    assert second.generate([*turn.tokens, 1, 2, 3]).hit == 192
-    assert (second.figures["loads"], second.figures["failed_loads"]) == (2, 0)
+    recomputes_answer = STATE in model.get("layers", ()) and not KEEPS_LAST_STATE
+    assert second.generate([*turn.tokens, 1, 2, 3]).hit == (128 if recomputes_answer else 192)
+    assert (second.counters["loads"], second.counters["failed_loads"]) == (2, 0)
     assert at_rest(coordinator.status())
 
 
@@ -60,7 +62,7 @@ def test_a_window_resumes_anywhere_and_loads_only_itself(vllm, coordinator):
     first, second = vllm((FULL, SLIDING)), vllm((FULL, SLIDING))
     first.generate(prompt(1, 250))
     assert second.generate([*prompt(1, 170), 999]).hit == 160
-    assert coordinator.status().counters["loaded_bytes"] == (10 + 3) * FULL.spec.page_size_bytes
+    assert coordinator.status().counters["loaded_bytes"] == (10 + 3) * PAGE
 
 
 def test_a_hit_falls_back_to_the_last_state_that_was_kept(vllm):
@@ -72,7 +74,7 @@ def test_a_hit_falls_back_to_the_last_state_that_was_kept(vllm):
 
 def test_mla_is_stored_once_for_all_ranks(vllm, coordinator):
     vllm((MLA,), tp=4).generate(prompt(1, 4 * BLOCK))
-    assert coordinator.status().counters["stored_bytes"] == 4 * MLA.spec.page_size_bytes
+    assert coordinator.status().counters["stored_bytes"] == 4 * PAGE
 
 
 def test_a_restarted_engine_finds_the_cache_warm(coordinator, checkpoint):
@@ -103,7 +105,7 @@ def test_a_preempted_request_resumes_from_the_pool(vllm):
     engine.run()
     assert results[1].request.num_preemptions == 1
     assert results[1].computed <= results[0].computed + BLOCK
-    assert engine.figures["loads"] == 1
+    assert engine.counters["loads"] == 1
 
 
 @each_model

@@ -1,36 +1,37 @@
 """Requests on their way from a prefill server to a decode server, by vLLM's `kv_transfer_params`.
 
     do_remote_decode:   tickets ──▶ publish with the step that completes the prompt ──▶ a handle in the response
-    do_remote_prefill:  a handle ──▶ search until the prompt is there ──▶ load ──▶ claim, which lets go of the pins
+    do_remote_prefill:  a handle ──▶ search until the prompt is there ──▶ load ──▶ claim, which releases the pins
 
-Anyone can write a handle, so it never says which bytes to load. A decode server loads the keys of its own prompt, the
-partial block's too, and its claim starts after the last block. The handoff is what keeps those pages in the pool.
+Anyone can write a handle, so it never says which bytes to load. A decode server loads the keys of its own prompt,
+including that of the last partial block, and its claim copies nothing. The handoff only keeps those pages in the pool.
 """
 
+import hashlib
 import logging
 import time
-from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any
 
 import msgspec
 from vllm.v1.request import RequestStatus
 
 from kvferry.client.handoff import Handoff, Ticket
-from kvferry.engines.vllm.identity import digest
-from kvferry.engines.vllm.parts import Part
-from kvferry.engines.vllm.settings import may_store
-from kvferry.engines.vllm.stores import Stores
+from kvferry.engines.vllm.cache_group import BlockHashes, CacheGroup
+from kvferry.engines.vllm.identity import Identity
+from kvferry.engines.vllm.metrics import Counters
+from kvferry.engines.vllm.requests import HANDOFF_PARAMETER, RequestState
+from kvferry.engines.vllm.stores import Store, Stores
 from kvferry.errors import Overloaded, Unavailable
 from kvferry.protocol.messages import MAX_KEYS
 
 log = logging.getLogger(__name__)
 
 _TTL = 120.0  # seconds for the prefill, the proxy and the decode server's queue
-_PUBLICATION_PATIENCE = 5.0  # vLLM answers the proxy while the blocks are still on their way to the pool
-_FIELD = "kvferry_handoff"
+_PUBLICATION_TIMEOUT = 5.0  # vLLM answers the proxy while the blocks are still on their way to the pool
 _COMPLETED = RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED
 
 _Id = Annotated[str, msgspec.Meta(max_length=64)]
@@ -40,134 +41,146 @@ _Blocks = Annotated[int, msgspec.Meta(ge=0, le=MAX_KEYS)]
 class _Handle(msgspec.Struct):
     """It travels as a string, because some proxies turn integers into floats."""
 
-    fingerprint: str
+    fingerprint: str  # a digest of the prompt's last keys
     handoffs: Annotated[list[tuple[_Id, _Blocks]], msgspec.Meta(max_length=1024)]
     sent: float = 0.0  # on the host's monotonic clock
 
 
 @dataclass(slots=True)
 class _Outgoing:
-    end: int
-    tickets: Future[list[Ticket]]  # one for each part, or none
-    handle: _Handle | None = None  # once it is being published
+    end: int  # the token that the handoff reaches
+    tickets: Future[list[Ticket]]  # one for each cache group, or none if the gate refused
+    published: list[tuple[str, int]] | None = None  # each handoff's id and count of blocks
 
 
 @dataclass(slots=True)
 class _Incoming:
     handle: _Handle
-    end: int | None = None  # once the handle is known to be for this prompt
+    end: int | None = None  # set once the handle is known to be for this prompt
 
 
 class Handoffs:
-    """Only vLLM's thread calls it. Calls that wait for the coordinator run on a thread of its own, in order."""
+    """Only vLLM's thread calls it. Calls that wait for the coordinator run on a background thread, in order."""
 
-    def __init__(self, parts: list[Part], stores: Stores, figures: defaultdict[str, float], *, drafts: bool) -> None:
-        self._parts, self._stores, self._figures, self._drafts = parts, stores, figures, drafts
+    def __init__(
+        self, groups: list[CacheGroup], stores: Stores, counters: Counters, *, has_draft_kv: bool, exclusive: bool
+    ) -> None:
+        """Unless kvferry is the `exclusive` connector, prefills are left for the others to hand on."""
+        self._groups, self._stores, self._counters, self._exclusive = groups, stores, counters, exclusive
+        # A state cannot step back by one token, and a draft model's last KV depends on the token that is sampled.
+        self._whole_blocks_only = has_draft_kv or any(group.holds_states for group in groups)
         self._outgoing: dict[str, _Outgoing] = {}
         self._incoming: dict[str, _Incoming] = {}
-        self._errands = ThreadPoolExecutor(1, "kvferry-handoffs")
+        self._background = ThreadPoolExecutor(1, "kvferry-handoffs")
 
     def close(self) -> None:
-        self._errands.shutdown(wait=False, cancel_futures=True)
+        self._background.shutdown(wait=False, cancel_futures=True)
 
-    def finish(self, request: Any) -> dict[str, Any] | None:
-        """Gives what the proxy is to pass on, if anything."""
-        self.settle(request.request_id, 0)
-        if (outgoing := self._outgoing.pop(request.request_id, None)) is None:
-            return None
-        handle = outgoing.handle
-        if handle and request.status in _COMPLETED and not any(one.outcome.done() for one in outgoing.tickets.result()):
-            self._figures["sent_handoffs"] += 1
-            handle.sent = time.monotonic()
-            return {"do_remote_prefill": True, "do_remote_decode": False, _FIELD: msgspec.json.encode(handle).decode()}
-        self._figures["unsent_handoffs"] += 1
-        self._errands.submit(lambda: self._abort(outgoing.tickets.result()))
-        return None
+    def finish(self, state: RequestState, identity: Identity | None) -> dict[str, Any]:
+        """Returns the parameters that the proxy is to pass on to a decode server."""
+        self.end_incoming(state, 0)
+        if (outgoing := self._outgoing.pop(state.id, None)) is None:
+            return {}
+        if (
+            identity
+            and outgoing.published
+            and state.request.status in _COMPLETED
+            and not any(ticket.outcome.done() for ticket in outgoing.tickets.result())
+        ):
+            self._counters["sent_handoffs"] += 1
+            handle = _Handle(self._fingerprint(state, identity, outgoing.end), outgoing.published, time.monotonic())
+            encoded = msgspec.json.encode(handle).decode()
+            return {"do_remote_prefill": True, "do_remote_decode": False, HANDOFF_PARAMETER: encoded}
+        self._counters["unsent_handoffs"] += 1
+        self._background.submit(lambda: self._abort(outgoing.tickets.result()))
+        return {}
 
     # On a prefill server
 
-    def admit(self, request: Any, whole: int) -> Future[list[Ticket]] | None:
-        """Asks the gate, once, if the request is to be handed on. A load could otherwise reach token `whole`."""
-        wanted = (request.kv_transfer_params or {}).get("do_remote_decode") and may_store(request)
-        if wanted and request.request_id not in self._outgoing and (end := self._reach(request, whole)):
-            self._outgoing[request.request_id] = _Outgoing(end, self._errands.submit(self._take_tickets))
-        return outgoing.tickets if (outgoing := self._outgoing.get(request.request_id)) else None
+    def admit(self, state: RequestState, whole_blocks_end: int) -> Future[list[Ticket]] | None:
+        """If the request is to be handed on, ask the gate for its tickets, once."""
+        wanted = self._exclusive and state.parameters.prefill_only and state.parameters.store
+        if wanted and state.id not in self._outgoing and (end := self._end(state, whole_blocks_end)):
+            self._outgoing[state.id] = _Outgoing(end, self._background.submit(self._take_tickets))
+        return outgoing.tickets if (outgoing := self._outgoing.get(state.id)) else None
 
-    def is_due(self, request: Any, computed: int) -> bool:
-        outgoing = self._outgoing.get(request.request_id)
-        return bool(outgoing and not outgoing.handle and computed >= outgoing.end and outgoing.tickets.done())
-
-    def publish(self, step: int, request: Any, identity: str) -> None:
-        """Call when it is due, and not as the request ends: by then a sliding window has dropped blocks."""
-        outgoing = self._outgoing[request.request_id]
-        spans = [part.needed(0, outgoing.end) for part in self._parts]
-        tables = [part.sources(request, span) for part, span in zip(self._parts, spans, strict=True)]
+    def publish_if_due(self, state: RequestState, computed_tokens: int, step: int) -> bool:
+        """Call with every step, and not as the request ends: by then a sliding window has dropped blocks."""
+        outgoing = self._outgoing.get(state.id)
+        if not outgoing or outgoing.published or computed_tokens < outgoing.end or not outgoing.tickets.done():
+            return False
+        spans = [group.needed_blocks(0, outgoing.end) for group in self._groups]
+        tables = [group.source_blocks(state, span) for group, span in zip(self._groups, spans, strict=True)]
         if not (tickets := outgoing.tickets.result()) or any(block.is_null for table in tables for block in table):
-            return
-        for part, span, table, ticket in zip(self._parts, spans, tables, tickets, strict=True):
-            self._stores.plan(step, part, part.keys_to(request, identity, span.start, outgoing.end), table, ticket)
-        handoffs = [(ticket.id, len(span)) for ticket, span in zip(tickets, spans, strict=True)]
-        outgoing.handle = _Handle(self._fingerprint(request, identity, outgoing.end), handoffs)
+            return False
+        for group, span, table, ticket in zip(self._groups, spans, tables, tickets, strict=True):
+            abort = partial(self._background.submit, self._abort, [ticket])
+            hashes = group.hashes(state, span.start, outgoing.end)
+            self._stores.plan(Store(state, group, hashes, table, ticket, abort), step)
+        outgoing.published = [(ticket.id, len(span)) for ticket, span in zip(tickets, spans, strict=True)]
+        return True
 
     # On a decode server
 
-    def receive(self, request: Any) -> None:
+    def receive(self, state: RequestState) -> None:
         """Call once for each request."""
-        params = request.kv_transfer_params or {}
-        if not params.get("do_remote_prefill"):
+        encoded: Any = state.parameters.handle
+        if not state.parameters.decode_only or (encoded is None and not self._exclusive):
             return
         try:
-            handle = msgspec.json.decode(params.get(_FIELD, ""), type=_Handle)
+            handle = msgspec.json.decode(encoded, type=_Handle)
         except (msgspec.DecodeError, TypeError, ValueError):
-            self._figures["missed_handoffs"] += 1
+            self._counters["missed_handoffs"] += 1
             return
         handle.sent = min(handle.sent, time.monotonic())
-        self._incoming[request.request_id] = _Incoming(handle)
+        self._incoming[state.id] = _Incoming(handle)
 
-    def is_expected(self, request: Any) -> bool:
-        return request.request_id in self._incoming
+    def is_expected(self, state: RequestState) -> bool:
+        return state.id in self._incoming
 
-    def expect(self, request: Any, identity: str, whole: int) -> int:
-        """The token that a search should try for: `whole`, unless a handoff goes further."""
-        if (incoming := self._incoming.get(request.request_id)) is None:
-            return whole
-        end = self._reach(request, whole)
-        if incoming.handle.fingerprint != self._fingerprint(request, identity, end):
-            log.warning("request %s has the handoff of another prompt, or of a server that differs", request.request_id)
-            self.settle(request.request_id, 0)
-            return whole
+    def search_end(self, state: RequestState, identity: Identity, whole_blocks_end: int) -> int:
+        """The token that a search should try to reach. A handoff can go further than whole blocks do."""
+        if (incoming := self._incoming.get(state.id)) is None:
+            return whole_blocks_end
+        end = self._end(state, whole_blocks_end)
+        if incoming.handle.fingerprint != self._fingerprint(state, identity, end):
+            log.warning("request %r has the handoff of another prompt, or of a server that differs", state.id)
+            self.end_incoming(state, 0)
+            return whole_blocks_end
         incoming.end = end
         return end
 
-    def is_on_its_way(self, request: Any, found: int) -> bool:
+    def is_on_its_way(self, state: RequestState, found: int) -> bool:
         """Whether a search that ended at token `found` may get further soon."""
-        incoming = self._incoming.get(request.request_id)
-        if not incoming or found >= (incoming.end or 0) or not all(part.client.connected for part in self._parts):
+        incoming = self._incoming.get(state.id)
+        if not incoming or found >= (incoming.end or 0) or not all(group.client.connected for group in self._groups):
             return False
-        return time.monotonic() < incoming.handle.sent + _PUBLICATION_PATIENCE
+        return time.monotonic() < incoming.handle.sent + _PUBLICATION_TIMEOUT
 
-    def settle(self, request_id: str, tokens: int) -> None:
+    def end_incoming(self, state: RequestState, tokens: int) -> None:
         """The request has this many tokens on the device, and will load no more."""
-        if incoming := self._incoming.pop(request_id, None):
+        if incoming := self._incoming.pop(state.id, None):
             handoffs = [Handoff(*one) for one in incoming.handle.handoffs]
             arrived = incoming.end is not None and tokens >= incoming.end
-            self._figures["received_handoffs" if arrived else "missed_handoffs"] += 1
-            self._errands.submit(self._claim if arrived else self._abort, handoffs)
+            self._counters["received_handoffs" if arrived else "missed_handoffs"] += 1
+            self._background.submit(self._claim if arrived else self._abort, handoffs)
 
-    def _reach(self, request: Any, whole: int) -> int:
-        """All but the last token. A state cannot step back to that, and a drafter's KV depends on what is sampled."""
-        return whole if self._drafts or any(part.holds_states for part in self._parts) else request.num_tokens - 1
+    def _end(self, state: RequestState, whole_blocks_end: int) -> int:
+        """Where a handoff ends: before the prompt's last token, if that is possible."""
+        last: int = state.request.num_tokens - 1
+        return whole_blocks_end if self._whole_blocks_only or state.hashes.cacheable_tokens < last else last
 
-    def _fingerprint(self, request: Any, identity: str, end: int) -> str:
-        return digest([part.key_at(request, identity, end) for part in self._parts])
+    def _fingerprint(self, state: RequestState, identity: Identity, end: int) -> str:
+        last = BlockHashes(state.hashes.at([end]), False)
+        return hashlib.sha256(b"".join(group.keys(last, identity).packed for group in self._groups)).hexdigest()
 
-    # On its own thread
+    # On the background thread
 
     def _take_tickets(self) -> list[Ticket]:
         tickets: list[Ticket] = []
         try:
-            for part in self._parts:
-                tickets.append(part.client.admit(_TTL))
+            for group in self._groups:
+                tickets.append(group.client.admit(_TTL))
         except (Overloaded, Unavailable):
             self._abort(tickets)
             return []
@@ -175,13 +188,13 @@ class Handoffs:
 
     def _claim(self, handoffs: list[Handoff]) -> None:
         try:
-            for part, handoff in zip(self._parts, handoffs, strict=True):
-                part.client.claim(handoff, (), start=handoff.blocks)
+            for group, handoff in zip(self._groups, handoffs, strict=True):
+                group.client.claim(handoff, (), start=handoff.blocks)
         except (LookupError, ValueError, Unavailable):  # the pages were there all the same
             self._abort(handoffs)
 
     def _abort(self, handoffs: Iterable[Handoff | Ticket]) -> None:
-        client = self._parts[0].client
+        client = self._groups[0].client
         for handoff in handoffs:
             if client.connected:
                 client.abort(handoff)

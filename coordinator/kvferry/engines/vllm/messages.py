@@ -1,45 +1,66 @@
-"""What the connector's halves tell each other, through vLLM."""
+"""What the connector's two halves tell each other, through vLLM."""
 
+import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorHandshakeMetadata,
-    KVConnectorMetadata,
-    KVConnectorWorkerMetadata,
-)
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
 
+from kvferry.engines.common.weights import RankWeights
 from kvferry.protocol.replica import Replica
 
-Seat = tuple[int, int]  # pipeline stage, tensor-parallel rank
+# Methods that the worker half adds to vLLM's worker, for the scheduler half to call between steps.
+HANDSHAKE_METHOD = "kvferry_handshake"
+CHECK_METHOD = "kvferry_check_weights"
+DRAIN_METHOD = "kvferry_drain"
 
 
-class Offer(NamedTuple):
-    """A part that a worker serves."""
+class RankId(NamedTuple):
+    stage: int
+    tp_rank: int
 
-    group: int
+
+class GroupInfo(NamedTuple):
+    """A cache group that a worker serves."""
+
+    number: int  # its position among vLLM's KV cache groups
     replica: Replica
-    meaning: str  # a digest of which layers it holds, and how their kernels lay out a block
+    settings: str  # a digest of the engine's settings, the group's layers, and how their kernels lay out a block
 
 
-@dataclass
-class Greeting(KVConnectorHandshakeMetadata):
+class Handshake(NamedTuple):
+    rank: RankId
     host: str
-    offers: list[Offer]
+    groups: list[GroupInfo]
+    weights: RankWeights
+
+
+class WeightCheck(enum.IntEnum):
+    NONE = 0
+    SAMPLE = 1
+    FULL = 2
 
 
 @dataclass
-class Orders(KVConnectorMetadata):
+class StepMetadata(KVConnectorMetadata):
     step: int
-    fence: bool = False  # some transfer's outcome is unknown, so drain
-    failed_loads: set[str] = field(default_factory=set)  # vLLM takes this news only from workers
+    check: WeightCheck = WeightCheck.NONE  # how closely to look at the weights before the step runs
+    fence: bool = False  # the outcome of some transfer is unknown, so stop all that were submitted before now
+    failed_loads: set[str] = field(default_factory=set)  # vLLM takes the news of a failed load only from workers
+
+
+class RankReport(NamedTuple):
+    finished_step: int  # the device work and the fences of this step, and of all before it, are done
+    checked: bool  # whether `weights` comes from a look at them in this step
+    weights: RankWeights
+    sample_seconds: float  # what one sample of the weights costs this rank
+    adapters: dict[int, str] | None  # the identity of each loaded LoRA adapter by its id, or None if nothing changed
 
 
 @dataclass
-class Progress(KVConnectorWorkerMetadata):
-    """For each worker, the last step whose orders and device work are done."""
+class StepReport(KVConnectorWorkerMetadata):
+    step: int
+    ranks: dict[RankId, RankReport]
 
-    steps: dict[Seat, int]
-
-    def aggregate(self, other: "Progress") -> "Progress":
-        return Progress(self.steps | other.steps)
+    def aggregate(self, other: "StepReport") -> "StepReport":
+        return StepReport(max(self.step, other.step), self.ranks | other.ranks)

@@ -1,16 +1,18 @@
-"""The connector's figures, in vLLM's log and on its `/metrics`."""
+"""The connector's counters, in vLLM's log and on its `/metrics`."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 from vllm.v1.metrics.utils import create_metric_per_engine
 
+Counters = defaultdict[str, float]
+
 _COUNTERS = {
     "loads": "Requests whose prefix was loaded.",
     "loaded_bytes": "Bytes that those loads brought to the device.",
     "load_seconds": "Time from the start of those loads until the scheduler saw them end.",
-    "failed_loads": "Requests that were recomputed because a load fell short.",
+    "failed_loads": "Requests whose load fell short, or was for weights that had changed.",
     "lookup_timeouts": "Requests that were computed because a lookup was not answered in time.",
     "stores": "Stores that have ended.",
     "stored_bytes": "Bytes that were cached when those stores ended, whether or not they had to be copied.",
@@ -19,17 +21,19 @@ _COUNTERS = {
     "unsent_handoffs": "Prefills that asked for a handle and got none.",
     "received_handoffs": "Requests with a handle whose whole handoff reached the device.",
     "missed_handoffs": "Requests with a handle whose handoff did not.",
+    "weight_changes": "Times that the weights in the workers' memory were found to have changed.",
+    "bad_parameters": "Requests with a kvferry parameter that is misspelt, or whose value is not understood.",
 }
 
 
-class Figures(KVConnectorStats):
+class KvferryStats(KVConnectorStats):
     data: dict[str, float]
 
     def reset(self) -> None:
         self.data = {}
 
-    def aggregate(self, other: "Figures") -> "Figures":
-        return Figures(dict(Counter(self.data) + Counter(other.data)))
+    def aggregate(self, other: "KvferryStats") -> "KvferryStats":
+        return KvferryStats(dict(Counter(self.data) + Counter(other.data)))
 
     def reduce(self) -> dict[str, float]:
         return {name: round(value, 3) for name, value in self.data.items()}
@@ -38,7 +42,7 @@ class Figures(KVConnectorStats):
         return not self.data
 
 
-class Metrics(KVConnectorPromMetrics):
+class KvferryMetrics(KVConnectorPromMetrics):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._counters = {

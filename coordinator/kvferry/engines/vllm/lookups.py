@@ -1,0 +1,84 @@
+"""Answers vLLM's question of how many tokens a request can load, without holding up a step."""
+
+import time
+from concurrent.futures import Future, wait
+from typing import Any
+
+from kvferry.engines.vllm.cache_group import CacheGroup
+from kvferry.engines.vllm.handoffs import Handoffs
+from kvferry.engines.vllm.identity import IdentityTracker
+from kvferry.engines.vllm.metrics import Counters
+from kvferry.engines.vllm.requests import RequestState
+from kvferry.engines.vllm.search import PrefixSearch
+from kvferry.manager.deadline import Deadline
+
+_WAIT_IN_STEP = 0.001  # seconds of each step in which an answer from host memory can save its request a whole step
+_LOOKUP_TIMEOUT = 2.0
+
+
+class Lookups:
+    def __init__(
+        self,
+        groups: list[CacheGroup],
+        alignment: int,
+        identities: IdentityTracker,
+        handoffs: Handoffs,
+        counters: Counters,
+    ) -> None:
+        self._groups, self._alignment = groups, alignment
+        self._identities, self._handoffs, self._counters = identities, handoffs, counters
+        self._searches: dict[str, PrefixSearch] = {}
+        self._wait_left = _WAIT_IN_STEP
+        self.awaited: list[Future[Any]] = []  # what requests have been deferred for since the last step ended
+
+    def next_step(self, *, may_wait: bool) -> None:
+        self._wait_left = _WAIT_IN_STEP if may_wait else 0.0
+
+    def match(self, state: RequestState) -> int | None:
+        """How many tokens can be loaded after those that the device has. None until that is known."""
+        start = state.local_tokens
+        end = min(state.request.num_tokens - 1, state.hashes.hashed_tokens) // self._alignment * self._alignment
+        tickets = self._handoffs.admit(state, end)
+        if not state.may_load or not (end > start or tickets or self._handoffs.is_expected(state)):
+            return 0
+        adapter = self._identities.read_adapter_files(state)
+        if not all(self._is_done(future) for future in (adapter, tickets) if future):
+            return self._defer(state)
+        if (identity := self._identities.for_load(state)) is None:
+            return 0
+        search = self._searches.get(state.id)
+        if not search or (search.start, search.identity) != (start, identity):
+            self.take_search(state)  # which also restarts the deadline
+            span = range(start, self._handoffs.search_end(state, identity, end))
+            search = self._searches[state.id] = PrefixSearch(self._groups, state, identity, span, self._alignment)
+        if not self._is_done(search.found):
+            return self._defer(state)
+        found = search.found.result()
+        if self._handoffs.is_on_its_way(state, found):
+            self.take_search(state)
+            return None
+        return found - start
+
+    def take_search(self, state: RequestState) -> PrefixSearch | None:
+        """End the request's search, if it has one."""
+        state.deadline = None
+        if search := self._searches.pop(state.id, None):
+            search.found.cancel()
+        return search
+
+    def _is_done(self, future: Future[Any]) -> bool:
+        if self._wait_left > 0 and not future.done():
+            began = time.monotonic()
+            wait([future], self._wait_left)
+            self._wait_left -= time.monotonic() - began
+        if not (done := future.done()):
+            self.awaited.append(future)
+        return done
+
+    def _defer(self, state: RequestState) -> int | None:
+        state.deadline = state.deadline or Deadline(_LOOKUP_TIMEOUT)
+        if state.deadline.remaining:
+            return None
+        self._counters["lookup_timeouts"] += 1
+        state.may_load = False
+        return 0

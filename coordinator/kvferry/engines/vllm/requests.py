@@ -1,0 +1,69 @@
+"""What the scheduler half remembers about each request, and the parameters that a request may give it."""
+
+import reprlib
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from kvferry.engines.vllm.hashes import RequestHashes
+from kvferry.manager.deadline import Deadline
+
+STORE_PARAMETER, HANDOFF_PARAMETER, WARNING_PARAMETER = "kvferry_store", "kvferry_handoff", "kvferry_warning"
+NEVER_STORE = -1  # an `oldest_step` that is before any weights
+
+_MEANINGS = dict.fromkeys(("true", "yes", "on", "1", "1.0", "none", "null"), True) | dict.fromkeys(
+    ("false", "no", "off", "0", "0.0"), False
+)
+
+
+class Parameters(NamedTuple):
+    """What a request's `kv_transfer_params` ask for."""
+
+    store: bool = True
+    prefill_only: bool = False  # `do_remote_decode`
+    decode_only: bool = False  # `do_remote_prefill`
+    handle: object = None
+    mistake: str | None = None
+
+
+def read_parameters(given: object) -> Parameters:
+    """A request with a mistake is not stored, because the mistake may be an attempt to forbid that."""
+    if not isinstance(given, dict):
+        return Parameters()
+    value, mistake = given.get(STORE_PARAMETER), None
+    store = _MEANINGS.get(str(value).strip().lower()) if isinstance(value, str | int | float | None) else None
+    if store is None:
+        mistake = f"{STORE_PARAMETER} must be true or false, not {reprlib.repr(value)}"
+    for name in given.keys() - {STORE_PARAMETER, HANDOFF_PARAMETER, WARNING_PARAMETER}:
+        if str(name).lower().startswith("kvferry"):
+            mistake = f"there is no parameter {reprlib.repr(name)}; did you mean {STORE_PARAMETER}?"
+    roles = bool(given.get("do_remote_decode")), bool(given.get("do_remote_prefill"))
+    return Parameters(bool(store) and not mistake, *roles, given.get(HANDOFF_PARAMETER), mistake)
+
+
+@dataclass(slots=True, eq=False)
+class RequestState:
+    request: Any
+    hashes: RequestHashes
+    parameters: Parameters
+    adapter_files: Future[str | None] | None = None  # the identity of its adapter, if no worker had that loaded
+    deadline: Deadline | None = None  # for what it is waiting for: first its identity and tickets, then its lookup
+    may_load: bool = True
+    load_failed: bool = False  # and vLLM has not asked about it since
+    # The rest describe its device blocks, and start afresh when it is preempted.
+    local_tokens: int = 0  # from vLLM's own prefix cache
+    loaded_tokens: int = 0  # where a load by kvferry ended
+    oldest_step: int | None = None  # no part of its KV is older than this step
+    stored_tokens: int | None = None  # these need no further store; None until the model has run on it
+
+    @property
+    def id(self) -> str:
+        return str(self.request.request_id)
+
+    @property
+    def adapter_name(self) -> str | None:
+        return str(lora.lora_name) if (lora := self.request.lora_request) else None
+
+    def forget_blocks(self) -> None:
+        self.local_tokens = self.loaded_tokens = 0
+        self.oldest_step = self.stored_tokens = None
