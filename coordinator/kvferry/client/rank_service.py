@@ -13,6 +13,7 @@ from kvferry.device.layout import Layout
 from kvferry.errors import Unavailable
 from kvferry.logs import Tagged
 from kvferry.manager.link import REPLY_TIMEOUT
+from kvferry.protocol.fence import RankFence
 from kvferry.protocol.messages import ID_SIZE, CancelTask, CopyTask, FenceTask, RankTask
 from kvferry.protocol.replica import Replica
 
@@ -41,11 +42,9 @@ def _shared_mapping(fd: int) -> Iterator[PoolMapping]:
 class RankService:
     def __init__(self, replica: Replica, rank: int, layout: Layout, worker_id: str, timeout: float) -> None:
         self._replica, self._rank = replica, rank
-        self._changed = threading.Condition()  # It guards the five values below.
+        self._changed = threading.Condition()  # It guards `_ended` and `_fence`.
         self._ended = False
-        self._oldest_epoch = 0  # The copies of earlier epochs are refused.
-        self._fences_asked = self._fences_seen = 0
-        self._overdue_fence = 0  # Every copy is refused until this fence has been seen.
+        self._fence = RankFence()
         self._closing = threading.Lock()
         # These close in reverse. The coordinator takes the end of the link as proof that the copies have stopped.
         with ExitStack() as stack:
@@ -75,11 +74,11 @@ class RankService:
     def fence(self, timeout: float) -> None:
         """Take up the transfers that have been submitted so far, as far as `timeout` allows, and refuse the others."""
         with self._changed:
-            number = self._fences_asked = self._fences_asked + 1
+            number = self._fence.ask()
             with suppress(Unavailable):  # `serve` notices too.
                 self._link.notify("fence", number)
-            if not self._changed.wait_for(lambda: self._fences_seen >= number or self._ended, timeout):
-                self._overdue_fence = max(self._overdue_fence, number)
+            self._changed.wait_for(lambda: self._fence.has_seen(number) or self._ended, timeout)
+            self._fence.stop_waiting_for(number)
 
     def close(self) -> None:
         with self._changed:
@@ -100,7 +99,7 @@ class RankService:
             os.close(fd)
 
     def _copy(self, task_id: int, copy: CopyTask) -> None:
-        if copy.epoch < self._oldest_epoch or self._fences_seen < self._overdue_fence:
+        if self._fence.refuses(copy):
             self._acknowledge(task_id, False)
             return
         share = slice(None)
@@ -113,8 +112,7 @@ class RankService:
         if isinstance(task, CancelTask):
             self.copy_engine.cancel(task.task)
         elif task.rank == self._rank:
-            self._oldest_epoch = max(self._oldest_epoch, task.epoch)
-            self._fences_seen = max(self._fences_seen, task.number)
+            self._fence.see(task)
             self._changed.notify_all()
 
     def _acknowledge(self, task_id: int, succeeded: bool) -> None:

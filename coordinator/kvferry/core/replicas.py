@@ -40,6 +40,17 @@ class Stoppable(Protocol):
 
 
 @dataclass(slots=True)
+class StopSignal:
+    """It is shared by the transfers that a replica has had since it last stopped them all.
+
+    Stopping thousands takes many events. Until its turn comes, each transfer sees here that it must not go on.
+    """
+
+    is_set: bool = False
+    error: Unavailable | None = None
+
+
+@dataclass(slots=True)
 class RunningCopy:
     task: CopyTask
     size: int  # In bytes.
@@ -57,6 +68,7 @@ class ReplicaGroup(Group):
         self.epochs = Epochs(timers)
         self.oldest_valid_epoch = 0  # A transfer that arrives from an earlier one comes to nothing.
         self.transfers: dict[TransferId, Stoppable] = {}  # Those whose client still waits for an answer.
+        self.stop_signal = StopSignal()
         self.paused_transfers = WaitQueue(timers)
         self.copies: OrderedDict[int, RunningCopy] = OrderedDict()  # By task id, until no rank can touch its memory.
         self._watched: OrderedDict[int, None] = OrderedDict()  # The copies for which a silent rank would be blamed.
@@ -131,8 +143,9 @@ class ReplicaGroup(Group):
         return self.remove_rank(rank)
 
     def _stop_transfers(self, error: Unavailable | None) -> None:
-        for transfer in self.transfers.values():
-            transfer.stop(error)
+        signal, self.stop_signal = self.stop_signal, StopSignal()
+        signal.is_set, signal.error = True, error
+        self.timers.in_steps(partial(transfer.stop, error) for transfer in list(self.transfers.values()))
 
     def _on_settled(self, tasks: Settled) -> None:
         if len(tasks) == 1:

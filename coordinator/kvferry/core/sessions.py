@@ -198,9 +198,8 @@ class ClientSession(_ReplicaSession):
         self.group.epochs.remove_client(self)
         self._core.handoffs.lose_client(self)
         error = Unavailable("the client left")
-        for (client, _), transfer in self.group.transfers.items():
-            if client is self:
-                transfer.stop(error)
+        transfers = [transfer for (client, _), transfer in self.group.transfers.items() if client is self]
+        self._core.timers.in_steps(partial(transfer.stop, error) for transfer in transfers)
 
     def _start_or_shed(
         self, kind: type[Load | Store], request: Request, keys: Keys, blocks: bytes, submitted: float

@@ -81,6 +81,7 @@ class Transfer(ABC):
         self._context, self._replica, self._submission = context, replica, submission
         self._host, self._tiers, self._timers = context.host, context.tiers, context.timers
         self._copies: dict[int, tuple[ReadPin, int]] = {}  # By task id: its pages, and its first block's position.
+        self._stop_signal = replica.stop_signal
         self._error: Unavailable | None = None
         self._queue: WaitQueue | None = None
         self._timer: Timer | None = None
@@ -96,13 +97,16 @@ class Transfer(ABC):
 
     def advance(self) -> None:
         """Do what can be done now. It may be called at any time."""
-        if self.state is not State.STOPPING and self.state is not State.DONE:
+        if self._stop_signal.is_set:
+            self.stop(self._stop_signal.error)
+        elif self.state is not State.STOPPING and self.state is not State.DONE:
             self._plan()
 
     def stop(self, error: Unavailable | None = None) -> None:
         """Cancel at any stage. The client gets `error` if there is one, and otherwise a count of 0.
 
-        Nothing more is copied or made visible from now on. The rest is left to a later event, so this is cheap.
+        Nothing more is copied or made visible from now on. The rest is left to a later event, so it may be
+        called from anywhere.
         """
         if self.state is State.DONE or self._error:
             return
@@ -143,6 +147,8 @@ class Transfer(ABC):
         self._note_progress()
 
     def _end_copy(self, task: int, succeeded: bool) -> None:
+        if self._stop_signal.is_set:
+            self.stop(self._stop_signal.error)
         pin, position = self._copies.pop(task)
         if self.state is State.STOPPING:
             self._on_copy_end(pin, position, False)

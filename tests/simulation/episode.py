@@ -1,0 +1,243 @@
+"""One seed's run: it draws a host and its traffic, inflicts faults, heals them, and checks that everything finished."""
+
+import random
+from contextlib import ExitStack
+from unittest.mock import patch
+
+from kvferry.core import handoff_transfers, loads, stores, write_behind
+from kvferry.core.sessions import MAX_TRANSFERS, AdminSession
+from simulation.engines import Engine, Model
+from simulation.tiers import SimulatedTier
+from simulation.world import Connection, World
+
+SHARD_CELLS = [1, 1, 2, 3, 4, 16, 49]
+
+
+def run_episode(seed, kind=None):
+    """Returns the world as it ended. Raises `AssertionError` if a promise was broken."""
+    rng = random.Random(seed)
+    kind = kind or rng.choices(list(KINDS), [16, 3, 1])[0]
+    with ExitStack() as stack:
+        # Small steps and chunks make short prompts take the paths of very long ones.
+        step = rng.choice([5, 8192])
+        for module in handoff_transfers, loads, stores:
+            stack.enter_context(patch.object(module, "STEP_BLOCKS", step))
+        stack.enter_context(patch.object(write_behind, "_MAX_CHUNK_BLOCKS", min(rng.choice([2, 4, 512]), step)))
+        episode = KINDS[kind](rng)
+        episode.run()
+        episode.check_at_rest()
+    episode.world.seen[f"episodes: {kind}"] += 1
+    return episode.world
+
+
+class Episode:
+    def set_up(self, rng, models, replicas, pool_pages, tiers, tier_capacity=100_000):
+        self.rng, self.models = rng, models
+        largest = max(model.page_size for model in models)
+        self.world = world = World(
+            rng,
+            pool_pages * largest,
+            rng.choice(["adaptive", "lru"]),
+            stall_timeout=rng.choice([2.0, 10.0]),
+            make_tiers=lambda world: [SimulatedTier(world, name, tier_capacity) for name in tiers],
+        )
+        world.index.largest_page = largest
+        world.faults = False
+        self.engines = [Engine(world, number, models[number % len(models)]) for number in range(replicas)]
+        self.admin = Connection(world, AdminSession(world.core))
+        world.run_for(0.5)
+
+    def finish_all(self):
+        """Run until every request has been answered, and its answer has arrived."""
+
+        def quiet():
+            return not self.world.open_requests and not any(engine.transfers for engine in self.engines)
+
+        self.world.run_for(0.01)
+        self.world.run_for(300, until=quiet)
+        assert quiet(), "some requests were never answered"
+
+    def flush(self):
+        self.admin.call("flush", 100.0)
+        self.finish_all()
+
+    def check_at_rest(self):
+        world, core = self.world, self.world.core
+        self.finish_all()
+        world.run_for(70)  # For handoffs to expire, and lost ranks to be given up.
+        host = world.index.account
+        assert (world.index.pins, host.reserved, host.quarantined) == (0, 0, 0), "pins or pages were left over"
+        assert not any([core.handoffs.gate.held, core.lost_ranks, core.host.room, core.host._waiting_for])
+        assert not any([core.transfer_context.live_copies, core.tiers.runs_being_read, core.tiers.writing])
+        for replica in core.replicas.values():
+            replica.check_serving()
+            assert not any([replica.transfers, replica.copies, replica.tasks.unanswered, replica.paused_transfers])
+        assert all(tier.available for tier in world.tiers)
+        world.index.check()
+
+
+class Faults(Episode):
+    """Prompts that share prefixes, in a tiny pool, while everything that can go wrong does."""
+
+    def __init__(self, rng):
+        models = [Model.make(f"m{n}", rng.choice([1, 2, 3]), rng.choice(SHARD_CELLS)) for n in range(rng.randint(1, 3))]
+        tiers = rng.choice([[], ["disk"], ["disk"], ["remote"], ["disk", "remote"]])
+        self.set_up(rng, models, rng.randint(2, 4), rng.choice([3, 12, 40, 200]), tiers, rng.choice([60, 100_000]))
+
+    def run(self):
+        world, rng = self.world, self.rng
+        world.faults = True
+        pause_between, fault_rate = rng.choice([2e-4, 3e-3, 0.05]), rng.choice([0.003, 0.02, 0.08])
+        for number in range(1000):
+            (self.inflict_fault if rng.random() < fault_rate else self.send_request)()
+            world.run_for(rng.expovariate(1 / pause_between) + 3 * world.chance(0.004))
+            if number % 100 == 0:
+                world.index.check()
+        world.faults = False
+        world.run_for(45)
+        self.admin.call("resume", None, 30.0)
+        self.check_at_rest()
+        self.check_recovery()
+
+    def prompt(self, model):
+        rng = self.rng
+        tokens = [token for _ in range(rng.randint(1, 5)) for token in [rng.randrange(3)] * rng.choice([1, 4])]
+        return model.keys(tokens)
+
+    def send_request(self):
+        rng = self.rng
+        engine = rng.choice(self.engines)
+        keys = self.prompt(engine.model)
+        action = rng.choices(["store", "load", "lookup", "hand off"], [8, 8, 2, 2])[0]
+        if action == "hand off":
+            engine.hand_off(keys, rng.choice([other for other in self.engines if other.model is engine.model]))
+        else:
+            getattr(engine, action)(keys[rng.choice([0, 0, 0, rng.randint(0, len(keys))]) :])
+
+    def inflict_fault(self):
+        rng = self.rng
+        engine, seconds = rng.choice(self.engines), rng.choice([0.05, 1.5, 14.0])
+        rank = rng.choice(engine.ranks)
+        faults = {
+            "a rank stalls": lambda: rank.stall(seconds),
+            "a rank leaves": rank.leave,
+            "a rank dies": rank.die,
+            "a rank is dropped": rank.be_dropped,
+            "a rank drains": lambda: rank.drain(lambda: None),
+            "a client stalls": lambda: engine.stall(seconds),
+            "a client reconnects": engine.reconnect,
+            "a cancellation": engine.cancel_one,
+            "a clear": self.clear,
+            "a pause": lambda: self.pause(seconds),
+            "a flush": lambda: self.admin.call("flush", seconds),
+            "a tier goes away": lambda: self.world.tiers and rng.choice(self.world.tiers).go_away(seconds),
+        }
+        name = rng.choice(list(faults))
+        self.world.seen[name] += 1
+        faults[name]()
+
+    def choose_models(self):
+        model = self.rng.choice(self.models)
+        name = self.rng.choice([None, model.spec.model, f"served {model.spec.model}"])
+        return name, [model] if name else self.models
+
+    def clear(self):
+        """A weight update. The operator may lose its connection in the middle of it."""
+        name, models = self.choose_models()
+        for model in models:
+            model.version += 1
+        versions = [model.version for model in models]
+
+        def cleared(error, _):
+            for model, version in zip(models, versions, strict=True) if not error else ():
+                model.oldest_allowed = max(model.oldest_allowed, version)
+            admin.close(orderly=True)
+
+        admin = Connection(self.world, AdminSession(self.world.core))
+        admin.call("clear", name, self.rng.choice([0.01, 5.0]), then=cleared)
+        if self.world.chance(0.1):
+            admin.close(orderly=False)
+
+    def pause(self, seconds):
+        name, models = self.choose_models()
+        connection = Connection(self.world, AdminSession(self.world.core))
+
+        def check_nothing_is_copying(_):
+            for replica in self.world.core.replicas.values():
+                if self.world.core.models.is_paused(replica.spec.model) and replica in before:
+                    assert not replica.copying_ranks, "a rank was copying when a pause returned"
+
+        def paused(*_):
+            self.world.after(seconds, connection.call, "resume", name, 30.0)
+
+        specs = [model.spec for model in models]
+        before = [replica for replica in self.world.core.replicas.values() if replica.spec in specs]
+        connection.call("pause", name, 3.0, then=paused, at_answer=check_nothing_is_copying)
+
+    def check_recovery(self):
+        """After all that, each engine can store and load, and a store repairs what the remote tier lacks."""
+        for engine in self.engines:
+            keys = engine.model.keys([0, 0, 0])
+            stored = engine.store(keys)
+            self.flush()
+            loaded = engine.load(keys)
+            self.finish_all()
+            assert (stored.outcome, loaded.outcome) == (3, 3), f"no recovery: {stored.outcome}, {loaded.outcome}"
+            for tier in self.world.tiers:
+                names = [(engine.spec.model, engine.spec.namespace(engine.geometry), key) for key in keys]
+                evicts = len(tier.pages) >= 57
+                assert evicts or all(name in tier.pages for name in names), f"the {tier.name} tier was not repaired"
+
+
+class MixedPages(Episode):
+    """A pool that one model has filled a block at a time, in which a model with other pages then stores."""
+
+    def __init__(self, rng):
+        cells = rng.choice([(1, 4), (1, 16), (1, 49), (2, 3), (3, 16), (16, 1)])
+        self.set_up(rng, [Model.make(f"m{n}", 1, size) for n, size in enumerate(cells)], 2, rng.choice([16, 48]), [])
+
+    def run(self):
+        first, second = self.engines
+        count = self.world.index.capacity // first.model.page_size // 8
+        prompts = [first.model.keys([number] * 8) for number in range(count)]
+        for block in range(8):
+            for keys in prompts:
+                first.store(keys[block : block + 1])
+            self.finish_all()
+        for number in range(30):
+            for keys in self.rng.sample(prompts, min(count, 10)):
+                first.load(keys)
+            self.finish_all()
+            stored = second.store(second.model.keys([number] * self.rng.randint(1, 3)))
+            self.finish_all()
+            self.world.seen["stores among other pages"] += bool(stored.outcome)
+
+
+class Overload(Episode):
+    """As many stores and then loads as a replica may have, through a pool that holds few of them. All must succeed."""
+
+    def __init__(self, rng):
+        models = [Model.make(f"m{n}", rng.choice([1, 2]), rng.choice([1, 2])) for n in range(rng.randint(1, 2))]
+        self.set_up(rng, models, len(models), rng.choice([6, 64, 256]), ["disk"])
+        self.world.tiers[0].usual_delay = 1e-4
+
+    def run(self):
+        length, count = self.rng.choice([1, 4, 9]), self.rng.choice([300, *MAX_TRANSFERS.values()])
+        count = min(count, 16384 // length) // len(self.engines)
+        prompts = [(engine, engine.model.keys([n] * length)) for n in range(count) for engine in self.engines]
+        most = min(MAX_TRANSFERS.values())
+        for start in range(0, len(prompts), most):
+            self.all_succeed([engine.store(keys) for engine, keys in prompts[start : start + most]])
+            self.flush()
+        self.all_succeed([engine.load(keys) for engine, keys in prompts])
+
+    def all_succeed(self, transfers):
+        calls = self.world.seen["calls"]
+        self.finish_all()
+        short = sum(transfer.outcome != len(transfer.keys) for transfer in transfers)
+        assert not short, f"{short} of {len(transfers)} transfers fell short under overload"
+        each = (self.world.seen["calls"] - calls) / sum(len(transfer.keys) for transfer in transfers)
+        assert each < 1500, f"unbounded work: {each:.0f} calls for each block of {len(transfers)} transfers"
+
+
+KINDS = {"faults": Faults, "mixed pages": MixedPages, "overload": Overload}

@@ -1,0 +1,54 @@
+"""Ways to take one fix out of the core, to show that the simulator notices."""
+
+from unittest.mock import patch
+
+from kvferry.core.epochs import Epochs
+from kvferry.core.index.evictor import Evictor
+from kvferry.core.lost_ranks import LostRanks
+from kvferry.core.waiting import _Line
+
+
+def wake_every_waiter():
+    """Whenever pages come free, every transfer that waits for room tries again."""
+
+    def wake_all(line):
+        for waiter in list(line._waiters):
+            waiter.advance()
+
+    return patch.object(_Line, "wake_first", wake_all)
+
+
+def evict_until_it_fits():
+    """A store evicts in the policy's order until a large enough hole happens to open."""
+
+    def make_room(evictor, size, wanted):
+        allocator = evictor._allocator
+        pages = allocator.take(size, wanted)
+        while len(pages) < wanted and (victim := evictor._policy.victim(size)):
+            allocator.give(victim.namespace.page_size, evictor.evict(victim, 1))
+            evictor.settle(victim)
+            pages += allocator.take(size, wanted - len(pages))
+        return pages
+
+    return patch.object(Evictor, "make_room", make_room)
+
+
+def trust_arrival_order():
+    """A transfer that arrives after a clear or a drain is taken to have been submitted after it."""
+    begin = Epochs.begin
+
+    def begin_and_confirm(epochs, then):
+        begin(epochs, then)
+        epochs.confirmed = dict.fromkeys(epochs.confirmed, epochs.current)
+
+    return patch.multiple(Epochs, begin=begin_and_confirm, confirm=lambda *_: None)
+
+
+def reuse_a_lost_ranks_pages():
+    return patch.object(LostRanks, "add", lambda self, worker_id, fail_tasks: fail_tasks())
+
+
+SABOTAGES = {
+    sabotage.__name__: sabotage
+    for sabotage in (wake_every_waiter, evict_until_it_fits, trust_arrival_order, reuse_a_lost_ranks_pages)
+}

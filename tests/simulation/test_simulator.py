@@ -1,0 +1,57 @@
+"""The simulator repeats itself, reaches the cases that matter, and notices when a fix is taken out of the core."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from simulation.episode import run_episode
+from simulation.sabotage import SABOTAGES
+
+
+def simulate(*arguments, **environment):
+    environment = (
+        os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])} | environment
+    )
+    command = [sys.executable, "-m", "simulation", "--jobs", "1", *arguments]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+
+
+def test_a_seed_gives_the_same_run_in_any_process():
+    runs = [simulate("--seed", "5", "--events", "1", PYTHONHASHSEED=hash_seed) for hash_seed in ("1", "2")]
+    digests = [run.stdout.split()[-1] for run in runs]
+    assert [run.returncode for run in runs] == [0, 0]
+    assert digests[0] == digests[1]
+
+
+def test_a_few_episodes_reach_the_cases_that_matter():
+    seen = sum((run_episode(seed, "faults").seen for seed in range(4)), Counter())
+    for case in "load: whole", "load: part", "store: whole", "store: Unavailable", "deliver: whole", "disk reads":
+        assert seen[case], case
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "kind", "complaint"),
+    [
+        ("wake_every_waiter", "overload", "unbounded work"),
+        ("evict_until_it_fits", "mixed pages", "evicted .* bytes to reserve"),
+        ("trust_arrival_order", "faults", "stale block|after its transfer's end"),
+        ("reuse_a_lost_ranks_pages", "faults", "reused during a copy|wrong bytes"),
+    ],
+)
+def test_it_notices_when_a_fix_is_taken_out(sabotage, kind, complaint):
+    def run_seeds():
+        for seed in range(40):
+            run_episode(seed, kind)
+
+    with SABOTAGES[sabotage](), pytest.raises(AssertionError, match=complaint):
+        run_seeds()
+
+
+def test_a_failure_prints_the_command_that_repeats_it():
+    failed = simulate("--kind", "mixed pages", "--sabotage", "evict_until_it_fits")
+    assert failed.returncode == 1
+    assert "To repeat it: tests/simulation/run --seed " in failed.stderr

@@ -1,0 +1,101 @@
+"""Lower tiers that are slow, hang, lose pages and go away."""
+
+from collections import OrderedDict
+
+from kvferry.core.tier import Tier
+from kvferry.protocol.keys import split
+
+
+class SimulatedTier(Tier):
+    max_writes = 2
+    usual_delay = 2e-3
+
+    def __init__(self, world, name, capacity):
+        self.name = name
+        self.indexed = self.waits_when_busy = name == "disk"
+        self.pages = OrderedDict()  # By model, namespace and key.
+        self.up = True
+        self._world, self._capacity, self._busy_until = world, capacity, 0.0
+
+    @property
+    def available(self):
+        return self.up and not self.overdue
+
+    def go_away(self, seconds):
+        self.up = False
+        self._world.after(seconds, self._come_back)
+
+    def holds(self, namespace, keys):
+        return self.present(namespace, keys) if self.indexed else len(keys) // 16
+
+    def present(self, namespace, keys):
+        names = self._names(namespace, keys)
+        return next((at for at, name in enumerate(names) if name not in self.pages), len(names))
+
+    def count(self, namespace, keys, then):
+        self._later(then, lambda: self.present(namespace, keys) if self.up else 0)
+
+    def read(self, namespace, keys, pages, then):
+        pool, size = self._world.pool, namespace.page_size
+        names = self._names(namespace, keys[: 16 * len(pages)])
+        found = [self.pages.get(name) if self.up else None for name in names]
+        if self._world.chance(0.02):  # A page fails its checksum.
+            damaged = self._world.rng.randrange(len(pages))
+            found[damaged] = None
+            self.pages.pop(names[damaged], None)
+        marks = [pool.begin_write(page, size) for page in pages]
+
+        def finish():
+            for page, mark, content in zip(pages, marks, found, strict=True):
+                pool.end_write(page, size, mark, content)
+            return [*found, None].index(None)
+
+        self._world.seen[f"{self.name} reads"] += 1
+        self._later(then, finish)
+
+    def write(self, namespace, keys, pages, parent, stored_at, then):
+        pool, size, generation = self._world.pool, namespace.page_size, self.generation
+        names = self._names(namespace, keys)
+
+        def contents():
+            return [pool.read(page, size, name[2]) for page, name in zip(pages, names, strict=True)]
+
+        def finish():
+            assert contents() == before, "pages changed while they were being written to a tier"
+            if namespace.cleared or not self.up or generation != self.generation or self._world.chance(0.02):
+                return 0
+            self.pages.update(zip(names, before, strict=True))
+            while len(self.pages) > self._capacity:
+                self.pages.popitem(last=False)
+            return len(pages)
+
+        before = contents()
+        self._later(then, finish)
+
+    def clear(self, model, then):
+        names = [name for name in self.pages if model in (None, name[0])]
+        for name in names:
+            del self.pages[name]
+        self._later(then, lambda: len(names) if self.up else ConnectionError("the tier is away"))
+
+    def flush(self, then):
+        self._later(then, lambda: None)
+
+    def _names(self, namespace, keys):
+        return [(namespace.model, namespace.digest, key) for key in split(keys)]
+
+    def _come_back(self):
+        self.up = True
+        if not self.indexed:
+            self.generation += 1
+            if self._world.rng.random() < 0.5:
+                self.pages.clear()
+
+    def _later(self, then, outcome):
+        """A disk does one thing after another. Anything may hang for longer than its deadline."""
+        world = self._world
+        delay = world.delay(self.usual_delay)
+        if self.indexed:
+            self._busy_until = max(self._busy_until, world.now) + delay
+            delay = self._busy_until - world.now
+        world.after(delay + 8 * world.chance(0.001), lambda: world.in_core(then, outcome()))
