@@ -50,9 +50,9 @@ def cli(*arguments, **options):
 class Engine:
     """A replica whose client and workers all live in the test's process, with checkable KV."""
 
-    def __init__(self, stack, address, *, model=SMALL, tp=1, dp_rank=0, blocks=64, name="", ranks=None):
+    def __init__(self, stack, address, *, model=SMALL, tp=1, dp_rank=0, blocks=64, name="", ranks=None, aliases=()):
         self.replica = kvferry.Replica(
-            address, model.name, dp_rank, tp, model.block_tokens, engine=name, replicated=model.mla
+            address, model.name, dp_rank, tp, model.block_tokens, engine=name, replicated=model.mla, aliases=aliases
         )
         self.model, self.blocks, self.kv, self.workers = model, blocks, [], []
         for rank in range(tp) if ranks is None else ranks:

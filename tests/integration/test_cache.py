@@ -163,3 +163,15 @@ def test_a_rank_that_does_not_fit_is_refused_and_the_right_one_can_join(
         kvferry.Client(replica, timeout=0.05).start()
     with kvferry.Worker(replica, 1, [torch.zeros(4, 8)]), kvferry.Client(replica) as client:
         assert client.store(client.keys(prompt(1, 2)), [0, 1]).result(WAIT) == 2
+
+
+def test_an_engines_own_hashes_give_keys_that_are_bound_to_the_model_adapter_and_salt(coordinator, engine, stack):
+    hashes, from_hashes = [b"first", "second", b"third"], engine.client.keys_from_hashes
+    keys = from_hashes(hashes)
+    assert (engine.store(keys[:2]), engine.store(keys[2:]), engine.load(from_hashes(iter(hashes)))) == (2, 1, 3)
+    other = Engine(stack, None, model=replace(SMALL, dtype="float16"), tp=2, name="other")
+    variants = [keys, from_hashes(hashes, salt="x"), from_hashes(hashes, adapter="x"), from_hashes(["first"])]
+    assert len({one[0] for one in (*variants, other.client.keys_from_hashes(hashes))}) == 5
+    for misuse in b"one hash", [1, 2]:
+        with pytest.raises(ValueError, match="for each block"):
+            from_hashes(misuse)

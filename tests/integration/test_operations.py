@@ -3,6 +3,7 @@
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 from msgspec.structs import replace
@@ -140,3 +141,56 @@ def test_a_client_takes_up_the_keys_of_a_new_layout(coordinator, stack):
     engine.workers[0].attach(engine.kv[0].tensors)
     engine.client.wait_until_serving(WAIT)
     assert engine.load(engine.keys(1, 4)) == 4
+
+
+@pytest.mark.parametrize("name", ["small", "org/Small-1B", "/models/small", "/models/small/"])
+def test_a_model_goes_by_each_of_its_names_even_after_its_engine_has_ended(coordinator, other, stack, name):
+    other.store(theirs := other.keys(1, 2))
+    with ExitStack() as entered:
+        named = Engine(entered, None, aliases=["org/Small-1B", "/models/small"])
+        named.store(ours := named.keys(1, 4))
+        assert coordinator.pause(name) == ["small"]
+        assert [(one.model, one.paused) for one in coordinator.status().replicas] == [("small", True), ("other", False)]
+    report = coordinator.clear(name)
+    assert (report.models, report.blocks, coordinator.resume(name)) == (["small"], {"host": 4}, ["small"])
+    assert (Engine(stack, None).load(ours), other.load(theirs)) == (0, 2)
+
+
+@pytest.mark.parametrize("command", ["clear", "pause", "resume"])
+@pytest.mark.parametrize(("name", "complaint"), [("smal", "no model is named 'smal'.*'small'"), ("", "is empty")])
+def test_a_name_that_matches_nothing_is_an_error_and_changes_nothing(start, stack, folder, command, name, complaint):
+    coordinator = start({"disk.path": folder / "disk", "disk.size": "8MiB"})
+    engine = Engine(stack, None)
+    engine.store(keys := engine.keys(1, 4))
+    coordinator.flush()
+    with pytest.raises(kvferry.UnknownModel, match=complaint):
+        getattr(coordinator, command)(name)
+    done = cli(command, "--model", name)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert (engine.load(keys), coordinator.status().problems) == (4, [])
+    assert coordinator.clear("small").blocks == {"host": 4, "disk": 4}
+
+
+def test_a_model_that_only_the_disk_knows_can_be_cleared(start, stack, folder):
+    settings = {"disk.path": folder / "disk", "disk.size": "8MiB"}
+    with start(settings), ExitStack() as entered:
+        engine = Engine(entered, None)
+        engine.store(keys := engine.keys(1, 4))
+    start(settings)
+    said = "Cleared small: removed 0 blocks from the host tier, 4 blocks from the disk tier\n"
+    assert cli("clear", "--model", "small").stdout == said
+    assert Engine(stack, None).load(keys) == 0
+
+
+def test_a_store_right_after_a_clear_or_a_drain_is_not_taken_for_an_old_one(coordinator, engine):
+    for number in range(30):
+        coordinator.clear() if number % 2 else engine.workers[1].drain()
+        assert engine.store(engine.keys(number, 2)) == 2
+
+
+def test_the_address_can_come_from_the_environment(start, stack, folder, monkeypatch):
+    monkeypatch.setenv("KVFERRY_ADDRESS", str(folder / "chosen.sock"))
+    coordinator = start()
+    assert coordinator.address == str(folder / "chosen.sock")
+    engine = Engine(stack, None)
+    assert engine.store(engine.keys(1, 2)) == kvferry.Admin().status().blocks == 2
