@@ -178,8 +178,12 @@ class Faults(Episode):
         """After all that, each engine can store and load, and a store repairs what the remote tier lacks."""
         for engine in self.engines:
             keys = engine.model.keys([0, 0, 0])
-            stored = engine.store(keys)
-            self.flush()
+            # Among pages of other sizes, a store may be denied until the index has made room for its size.
+            for _ in range(64 if len({model.page_size for model in self.models}) > 1 else 1):
+                stored = engine.store(keys)
+                self.flush()
+                if stored.outcome == len(keys):
+                    break
             loaded = engine.load(keys)
             self.finish_all()
             assert (stored.outcome, loaded.outcome) == (3, 3), f"no recovery: {stored.outcome}, {loaded.outcome}"

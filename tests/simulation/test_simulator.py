@@ -22,9 +22,9 @@ def simulate(*arguments, **environment):
 
 def test_a_seed_gives_the_same_run_in_any_process():
     runs = [simulate("--seed", "5", "--events", "1", PYTHONHASHSEED=hash_seed) for hash_seed in ("1", "2")]
-    digests = [run.stdout.split()[-1] for run in runs]
-    assert [run.returncode for run in runs] == [0, 0]
-    assert digests[0] == digests[1]
+    assert [run.stderr for run in runs] == ["", ""]
+    first_digest, second_digest = (run.stdout.split()[-1] for run in runs)
+    assert first_digest == second_digest
 
 
 def test_a_few_episodes_reach_the_cases_that_matter():
