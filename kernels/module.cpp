@@ -9,6 +9,7 @@
 #include "cuda_bindings.h"
 #include "cuda_gpu.h"
 #include "gil.h"
+#include "scatter.h"
 
 namespace py = pybind11;
 using namespace kvferry;
@@ -37,6 +38,13 @@ py::bytes pack_tokens(const py::list& tokens) {
     return {reinterpret_cast<const char*>(packed.data()), packed.size() * sizeof(uint32_t)};
 }
 
+void scatter_into(const py::memoryview& rows, size_t row_size, std::string_view pages, uint64_t page_size,
+                  std::string_view items, size_t width) {
+    const Py_buffer* view = PyMemoryView_GET_BUFFER(rows.ptr());
+    if (view->readonly || !PyBuffer_IsContiguous(view, 'C')) throw py::value_error("the rows must be writable bytes");
+    scatter(static_cast<char*>(view->buf), view->len, row_size, pages, page_size, items, width);
+}
+
 py::list take(Completions& completions) {
     const std::vector<Completion> taken = without_gil([&] { return completions.take(); });
     py::list list;
@@ -49,6 +57,7 @@ py::list take(Completions& completions) {
 PYBIND11_MODULE(_native, module) {
     module.def("instruction_sets", instruction_sets);
     module.def("pack_tokens", pack_tokens);
+    module.def("scatter", scatter_into);
     module.def("chain", [](std::string_view parent, std::string_view data, size_t block_size, bool accelerate) {
         return py::bytes(chain(parent, data, block_size, accelerate));
     });
