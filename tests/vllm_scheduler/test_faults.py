@@ -5,6 +5,7 @@ import signal
 import time
 from concurrent.futures import wait
 from contextlib import nullcontext
+from unittest.mock import patch
 
 import pytest
 from driver import Vllm, prompt, setting, stopped, write_adapter
@@ -271,6 +272,32 @@ def test_a_reset_right_after_a_request_succeeds_without_another_step(vllm):
     engine.run(until=result.request.is_finished)
     engine.forget()
     assert engine.generate(PROMPT).hit == 96
+
+
+@pytest.mark.parametrize("moment", ["waiting", "stalled", "arrived", "queued", "aborted"])
+@pytest.mark.parametrize("weights", ["one", "new"])
+def test_a_pause_that_clears_the_device_takes_back_the_blocks_of_loads(warm, coordinator, moment, weights):
+    """vLLM takes back only those of running requests, and raises if any others are in use."""
+    result = begin_load(warm, coordinator)
+    if moment == "aborted":
+        warm.abort(result)
+    elif moment in ("arrived", "queued"):
+        coordinator.resume()
+        warm.run(until=lambda: warm.counters["loads"])
+    if moment == "queued":  # vLLM has accepted the load, but has no room to run the request yet
+        with patch.object(warm.scheduler.kv_cache_manager, "allocate_slots", return_value=None):
+            warm.step()
+        assert result.request.status == RequestStatus.WAITING
+    with stopped(coordinator) if moment == "stalled" else nullcontext():
+        warm.core.pause_scheduler("keep")
+    assert warm.free_blocks == warm.plan.num_blocks - 1
+    warm.forget()
+    warm.update_weights(weights)
+    coordinator.resume()
+    warm.core.resume_scheduler()
+    warm.run()
+    assert result.resumed_at == ([] if moment == "aborted" else [96 if weights == "one" else 0])
+    eventually(lambda: at_rest(coordinator.status()))
 
 
 def test_a_pool_too_small_for_the_prompt_keeps_its_beginning(start, stack, checkpoint):

@@ -41,5 +41,12 @@ def test_a_mistake_is_reported_and_its_request_is_not_stored(vllm, coordinator, 
     assert vllm_log.text.count("not storing request") < len(mistakes)
 
 
+def test_a_parameter_outside_kv_transfer_params_is_a_mistake(vllm, coordinator):
+    """That is where `vllm_xargs` and `extra_args` put it."""
+    result = vllm().generate(prompt(1, 100), sampling={"extra_args": {"kvferry_store": False}})
+    assert "belongs inside kv_transfer_params" in result.params["kvferry_warning"]
+    assert coordinator.status().blocks == 0
+
+
 def test_other_connectors_parameters_are_left_alone(vllm, coordinator):
     assert stored_blocks(vllm(), coordinator, 1, {"remote_host": "prefill", "lmcache.tag": 1}) == (6, None)

@@ -7,10 +7,10 @@ from functools import partial
 
 import pytest
 import torch
-from driver import KVFERRY, Vllm, carrying, hits, prompt, setting, write_checkpoint
+from driver import KVFERRY, Vllm, carrying, hits, image, prompt, setting, write_checkpoint
 from layers import FULL, STATE
 from ranks import Model
-from vllm.config import DeviceConfig, KVTransferConfig, VllmConfig
+from vllm.config import DeviceConfig, KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 
 import kvferry
@@ -107,8 +107,13 @@ def test_other_activity_in_the_folders_while_a_server_starts_costs_no_hit(serve,
             (place / "server.log").touch()
         (model / "model.safetensors").chmod(0o400)
 
-    # The engine's process checks its config again, which gives it a new id.
-    assert serve(model, adjust=VllmConfig.__post_init__, after_load=work_nearby).generate(PROMPT).hit == 96
+    def check_again(config):
+        """The engine's process does this, which gives the config a new id."""
+        config.scheduler_config.disable_hybrid_kv_cache_manager = None  # without a device, the check refuses False
+        config.__post_init__()
+        config.scheduler_config.disable_hybrid_kv_cache_manager = False
+
+    assert serve(model, adjust=check_again, after_load=work_nearby).generate(PROMPT).hit == 96
 
 
 def test_weights_from_no_file_are_shared_by_their_values(serve, folder):
@@ -200,7 +205,7 @@ def test_an_update_with_no_reset_is_seen_when_the_engine_leaves_idle(vllm, overl
     assert other.generate(OTHER).hit == 0
 
 
-@pytest.mark.parametrize("event", ["reset", "sleep", "pause", "reload", "apply_model"])
+@pytest.mark.parametrize("event", ["reset", "sleep", "pause", "reload", "apply_model", "worker extension"])
 def test_a_change_to_one_value_is_seen_after(vllm, event):
     engine = vllm(tp=2, enable_prefix_caching=False)
     engine.generate(PROMPT)
@@ -219,6 +224,10 @@ def test_a_change_to_one_value_is_seen_after(vllm, event):
     elif event == "reload":
         engine.core.collective_rpc("reload_weights")
         change_one_value(engine)
+    elif event == "worker extension":
+        for worker in engine.workers:
+            worker.train = lambda: change_one_value(engine)
+        engine.core.collective_rpc("train")
     else:
         engine.workers[-1].apply_model(lambda _: change_one_value(engine))
     assert [engine.generate(PROMPT).hit for _ in range(2)] == [0, 96]
@@ -263,6 +272,21 @@ def test_old_blocks_in_vllms_own_cache_are_not_stored_as_new(vllm, vllm_log, lay
     assert updated.generate(prompt(1, 200)).hit == 96
     assert "prefix cache was last reset" in vllm_log.text
     assert fresh.generate(prompt(1, 200)).hit == 0
+
+
+@pytest.mark.parametrize("order", ["update, reset", "reset, update"])
+def test_kv_from_the_old_weights_embeddings_of_an_image_is_not_stored_as_new(vllm, vllm_log, order):
+    """vLLM keeps an encoder's outputs in a cache of their own, which a reset of its prefix cache leaves alone."""
+    engine, picture = vllm(), image("cat", 20, 30)
+    assert hits(engine, PROMPT, picture, picture) == [0, 96]
+    engine.update_weights("new")
+    engine.forget()
+    assert hits(engine, PROMPT, picture, picture) == [0, 0]
+    assert "encoder cache" in vllm_log.text
+    assert hits(engine, OTHER, {}, {}) == [0, 96]
+    for action in order.split(", "):
+        engine.core.reset_encoder_cache() if action == "reset" else engine.update_weights("newer")
+    assert hits(engine, PROMPT, picture, picture) == [0, 96]
 
 
 def test_a_reset_of_running_requests_recomputes_them_with_the_new_weights(vllm):

@@ -1,8 +1,9 @@
 """Which weights the workers have, from their reports, and so which keys a request may load from and store under.
 
 A change is noticed some time after it happens, and vLLM's own prefix cache keeps the KV of the old weights until it is
-reset. So each request has an `oldest_step`, before which none of its KV was made, and each change has the first step
-that is known to have run with the new weights. A request may store only if it is no older than the last change.
+reset, as its encoder cache keeps their embeddings of media. So each request has an `oldest_step`, before which nothing
+in its KV was made, and each change has the first step that is known to have run with the new weights. A request may
+store only if it is no older than the last change.
 """
 
 import logging
@@ -47,6 +48,8 @@ class IdentityTracker:
         # These two describe vLLM's prefix cache, which keeps each adapter's name apart. None stands for no adapter.
         self._adapter_uses: dict[str | None, _AdapterUse] = {}
         self._oldest_cached: dict[str | None, int] = {}
+        self._oldest_encoded: int | None = None  # the first step that ran on media since the encoder cache was reset
+        self._warned_of_encoder_cache = False
 
     @property
     def hashing(self) -> bool:
@@ -96,6 +99,18 @@ class IdentityTracker:
         oldest = self._oldest_cached[name] if reuses_cache else step
         state.oldest_step = oldest if state.oldest_step is None else min(state.oldest_step, oldest)
 
+    def add_embeddings(self, state: RequestState, step: int) -> None:
+        """A request with media runs in `step`, perhaps on embeddings from vLLM's encoder cache."""
+        assert state.oldest_step is not None
+        self._oldest_encoded = self._oldest_encoded or step
+        state.oldest_step = min(state.oldest_step, self._oldest_encoded)
+        if self._oldest_encoded < self._changed_at and not self._warned_of_encoder_cache:
+            self._warned_of_encoder_cache = True
+            log.warning(
+                "the weights have changed since vLLM's encoder cache was last reset; until it is, requests with "
+                "media are not stored"
+            )
+
     def note_load(self, state: RequestState, identity: Identity, step: int) -> None:
         if state.adapter_name is not None and identity.adapter:
             self._note_adapter(state.adapter_name, identity.adapter.removeprefix(self._lora_settings), step)
@@ -108,6 +123,9 @@ class IdentityTracker:
     def note_empty_device(self) -> None:
         self._adapter_uses.clear()
         self._oldest_cached.clear()
+
+    def note_empty_encoder_cache(self) -> None:
+        self._oldest_encoded, self._warned_of_encoder_cache = None, False
 
     # What the workers have seen
 

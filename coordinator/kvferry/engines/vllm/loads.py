@@ -21,6 +21,7 @@ class Load:
     began: float = field(default_factory=time.monotonic)
     block_counts: dict[Future[int], int] = field(default_factory=dict)  # what each transfer gives if all goes well
     size: int = 0
+    cancelled: bool = False  # for an abort or a reset, so its failure says nothing about the cache
 
     @property
     def unfinished(self) -> list[Future[int]]:
@@ -57,6 +58,7 @@ class Loads:
     def cancel(self, state: RequestState) -> None:
         """vLLM keeps the blocks of an aborted request until it is told that the load has ended."""
         if load := self._in_flight.get(state.id):
+            load.cancelled = True
             for future in load.block_counts:
                 future.cancel()
 

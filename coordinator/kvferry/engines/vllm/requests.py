@@ -26,19 +26,23 @@ class Parameters(NamedTuple):
     mistake: str | None = None
 
 
-def read_parameters(given: object) -> Parameters:
+def read_parameters(request: Any) -> Parameters:
     """A request with a mistake is not stored, because the mistake may be an attempt to forbid that."""
-    if not isinstance(given, dict):
-        return Parameters()
+    given = request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
     value, mistake = given.get(STORE_PARAMETER), None
     store = _MEANINGS.get(str(value).strip().lower()) if isinstance(value, str | int | float | None) else None
     if store is None:
         mistake = f"{STORE_PARAMETER} must be true or false, not {reprlib.repr(value)}"
-    for name in given.keys() - {STORE_PARAMETER, HANDOFF_PARAMETER, WARNING_PARAMETER}:
-        if str(name).lower().startswith("kvferry"):
-            mistake = f"there is no parameter {reprlib.repr(name)}; did you mean {STORE_PARAMETER}?"
+    for name in filter(_is_for_kvferry, given.keys() - {STORE_PARAMETER, HANDOFF_PARAMETER, WARNING_PARAMETER}):
+        mistake = f"there is no parameter {reprlib.repr(name)}; did you mean {STORE_PARAMETER}?"
+    for name in filter(_is_for_kvferry, (request.sampling_params and request.sampling_params.extra_args) or ()):
+        mistake = f"{reprlib.repr(name)} belongs inside kv_transfer_params"
     roles = bool(given.get("do_remote_decode")), bool(given.get("do_remote_prefill"))
     return Parameters(bool(store) and not mistake, *roles, given.get(HANDOFF_PARAMETER), mistake)
+
+
+def _is_for_kvferry(name: object) -> bool:
+    return str(name).lower().startswith("kvferry")
 
 
 @dataclass(slots=True, eq=False)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, wait
 from typing import Any
+from weakref import WeakSet
 
 from vllm.v1.request import RequestStatus
 
@@ -46,10 +47,11 @@ _WARNING_INTERVAL = 10.0  # seconds between warnings about requests' parameters,
 class SchedulerConnector:
     def __init__(self, engine: Any, kv_cache_manager: Any, *, exclusive: bool) -> None:
         """`engine` is vLLM's `EngineCore`. kvferry is not `exclusive` if a `MultiConnector` holds others too."""
-        self._engine, self._pool, self._exclusive = engine, kv_cache_manager.block_pool, exclusive
+        self._engine, self._manager, self._exclusive = engine, kv_cache_manager, exclusive
+        self._pool, self._call_workers = kv_cache_manager.block_pool, engine.collective_rpc
         config = engine.vllm_config
         # vLLM's own handshake will not do: in 0.32, a MultiConnector passes on that of only one connector.
-        handshakes: list[Handshake] = sorted(engine.collective_rpc(HANDSHAKE_METHOD))
+        handshakes: list[Handshake] = sorted(self._call_workers(HANDSHAKE_METHOD))
         if others := {handshake.host for handshake in handshakes} - {socket.gethostname()}:
             raise refusal(f"a replica with workers on another host ({min(others)}); keep each replica on one host")
         infos = [info for handshake in handshakes if handshake.rank.tp_rank == 0 for info in handshake.groups]
@@ -73,6 +75,7 @@ class SchedulerConnector:
 
         self._requests: dict[str, RequestState] = {}
         self._ended: list[tuple[RequestState, int]] = []  # with their computed tokens, until vLLM has freed them
+        self._given_loads: WeakSet[Any] = WeakSet()  # requests that have not run since a load of theirs began
         self._step = self._finished_step = 0  # the last that was scheduled, and the last that every worker finished
         self._awaited_step = 0  # lookups wait for its report
         self._hashing_deadline: Deadline | None = None
@@ -81,7 +84,10 @@ class SchedulerConnector:
 
         wrap_method(kv_cache_manager, "allocate_slots", self._allocate_slots)
         wrap_method(kv_cache_manager, "reset_prefix_cache", self._reset_prefix_cache)
+        wrap_method(engine, "reset_prefix_cache", self._reset_engine)
+        wrap_method(engine, "reset_encoder_cache", self._reset_encoder_cache)
         wrap_method(engine, "_reset_caches", self._reset_for_pause)
+        wrap_method(engine, "collective_rpc", self._collective_rpc)
         for group in self._groups:
             group.client.start()
 
@@ -97,6 +103,7 @@ class SchedulerConnector:
         """How many tokens can be loaded after the first `local_tokens`. None until that is known."""
         state = self._state(request)
         state.forget_blocks()  # it is new, was preempted, or its load failed
+        self._given_loads.discard(request)
         state.local_tokens = local_tokens
         if state.load_failed:
             # It is still queued ahead of loaded requests, and would wait for their blocks for ever. Being deferred
@@ -119,6 +126,7 @@ class SchedulerConnector:
             state, search, self._step + 1, usable=end % self._alignment == 0 or end == search.found.result()
         )
         self._identities.add_kv(state, self._step + 1, reuses_cache=False)
+        self._given_loads.add(request)
         self._started_load = True
 
     def finish(self, request: Any) -> dict[str, Any] | None:
@@ -146,6 +154,8 @@ class SchedulerConnector:
         for state, tokens in scheduled.items():
             if state.stored_tokens is None:
                 self._begin_running(state)
+            if state.request.mm_features:
+                self._identities.add_embeddings(state, self._step)
             if self._identities.is_outdated(state):
                 continue
             computed = state.request.num_computed_tokens + tokens
@@ -160,7 +170,7 @@ class SchedulerConnector:
         failed = self._loads.take_failed()
         for load in failed:
             load.state.load_failed = True
-            if not load.complete:  # otherwise the weights have changed, and the new ones may have entries
+            if not (load.complete or load.cancelled):  # after an update or a reset, another load may succeed
                 load.state.may_load = False  # or a bad entry would be tried for ever
                 self._handoffs.end_incoming(load.state, 0)
         fence = self.stores.take_fence(self._step) or any(load.in_doubt for load in failed)
@@ -211,19 +221,44 @@ class SchedulerConnector:
             return False
         return True
 
+    def _reset_engine(
+        self, reset: Callable[..., bool], reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        if reset_running_requests:
+            self._take_back_loaded_blocks()
+        return reset(reset_running_requests, reset_connector)
+
+    def _take_back_loaded_blocks(self) -> None:
+        """vLLM preempts only the requests that are running, and raises if any other still has blocks.
+
+        A request that loses its blocks here goes on waiting until its load is reported, and then starts again.
+        """
+        requests = [request for request in self._engine.scheduler.requests.values() if request in self._given_loads]
+        for state in self._requests.values():
+            self._loads.cancel(state)
+        if requests:
+            self._call_workers(DRAIN_METHOD)
+        for request in requests:
+            self._manager.free(request)
+            request.num_computed_tokens = 0
+
     def _reset_prefix_cache(self, reset: Callable[[], bool]) -> bool:
         """vLLM resets its prefix cache only if no block is in use, and tells a connector afterwards, if at all."""
-        ranks = dict(self._engine.collective_rpc(CHECK_METHOD))
+        ranks = dict(self._call_workers(CHECK_METHOD))
         if None in ranks.values():  # asleep
             self._update_expected = True
         else:
             self._identities.update_between_steps(ranks, self._step)
         self._ended.clear()
         self.stores.advance(self._identities.reported_step)
-        self.stores.release_all(lambda: self._engine.collective_rpc(DRAIN_METHOD))
+        self.stores.release_all(lambda: self._call_workers(DRAIN_METHOD))
         if succeeded := reset():
             self._identities.note_empty_device()
         return succeeded
+
+    def _reset_encoder_cache(self, reset: Callable[[], None]) -> None:
+        reset()
+        self._identities.note_empty_encoder_cache()
 
     def _reset_for_pause(self, reset: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._pausing = self._update_expected = True
@@ -232,6 +267,11 @@ class SchedulerConnector:
         finally:
             self._pausing = False
 
+    def _collective_rpc(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """This is how a trainer reaches its own code in the workers, which may change any weight."""
+        self._await_full_check()
+        return call(*args, **kwargs)
+
     # The rest
 
     def _state(self, request: Any) -> RequestState:
@@ -239,7 +279,7 @@ class SchedulerConnector:
             return state
         if not self._requests:
             self._leave_idle()
-        parameters = read_parameters(request.kv_transfer_params)
+        parameters = read_parameters(request)
         state = self._requests[request.request_id] = RequestState(request, self._hashes(request), parameters)
         if parameters.mistake:
             self.counters["bad_parameters"] += 1
@@ -267,19 +307,23 @@ class SchedulerConnector:
     def _weights_are_known(self) -> bool:
         """Lookups usually go ahead, and a load that proves to be for old weights fails. These cases wait instead."""
         if self._update_expected:
-            self._update_expected, self._awaited_step = False, self._step + 1
-            self._checks.require(WeightCheck.FULL)
+            self._update_expected = False
+            self._await_full_check()
         if self._identities.hashing and self._hashing_deadline and self._hashing_deadline.remaining:
             return False
         return self._identities.reported_step >= self._awaited_step
 
+    def _await_full_check(self) -> None:
+        self._awaited_step = self._step + 1
+        self._checks.require(WeightCheck.FULL)
+
     def _begin_running(self, state: RequestState) -> None:
         """Only now are the request's blocks known to hold KV. Until then, another connector may be loading them."""
+        self._given_loads.discard(state.request)
         present = state.request.num_computed_tokens
         if not self._exclusive and present > max(state.local_tokens, state.loaded_tokens):
-            self._identities.add_kv(
-                state, 0, reuses_cache=False
-            )  # nothing says which weights that connector's KV is of
+            # Nothing says which weights that connector's KV is of.
+            self._identities.add_kv(state, 0, reuses_cache=False)
         # States are stored from vLLM's prefix cache, even those that the request has just computed.
         reuses_cache = state.local_tokens > 0 or present > state.loaded_tokens or bool(self._state_groups)
         self._identities.add_kv(state, self._step, reuses_cache=reuses_cache)
