@@ -1,4 +1,4 @@
-"""The index and the disk tier in their worst cases. Usage: python benchmarks/scale.py mixed|restart|clear|disk-clear
+"""The coordinator's worst cases. Usage: python benchmarks/scale.py mixed|restart|clear|disk-clear|storm
 
 Times are by the wall clock. With --cpu they are CPU times, which mean more on a busy machine.
 """
@@ -18,6 +18,7 @@ from queue import Empty, SimpleQueue
 
 import numpy
 import psutil
+from storm import storm
 
 import kvferry
 from kvferry.core.index.index import Index
@@ -170,7 +171,7 @@ def disk_clear(blocks: int) -> None:
 
 
 if __name__ == "__main__":
-    cases = {"mixed": mixed, "restart": restart, "clear": clear, "disk-clear": disk_clear}
+    cases = {"mixed": mixed, "restart": restart, "clear": clear, "disk-clear": disk_clear, "storm": storm}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--blocks", type=int, help="the default is a million for restart, and ten million for a clear")
