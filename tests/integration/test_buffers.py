@@ -1,5 +1,7 @@
 import os
 import pickle
+import shutil
+from contextlib import suppress
 from multiprocessing.connection import Client, Listener
 from pathlib import Path
 
@@ -158,3 +160,24 @@ def test_a_payload_that_threads_copy_arrives_whole(stack):
     assert (
         read_buffer(owner.write(torch.frombuffer(bytearray(payload), dtype=torch.uint8))).numpy().tobytes() == payload
     )
+
+
+def test_a_deleted_socket_is_made_again_for_earlier_handles_and_for_new_ones(owner):
+    earlier = owner.write(b"earlier")
+    sockets = Path(earlier.address).parent
+    shutil.rmtree(sockets)
+
+    def read_earlier():
+        with suppress(kvferry.StaleHandle):
+            return read_buffer(earlier)
+
+    assert eventually(read_earlier) == b"earlier"
+    shutil.rmtree(sockets)
+    assert read_buffer(owner.write(b"later")) == b"later"
+
+
+def test_an_owner_whose_socket_was_deleted_closes_and_leaves_no_thread(owner, folder):
+    shutil.rmtree(next(folder.iterdir()))
+    owner.close()
+    eventually(lambda: not any(thread.is_alive() for thread in owner._threads))
+    assert not list(folder.iterdir())

@@ -11,20 +11,21 @@ from collections import OrderedDict
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
-from multiprocessing.connection import Connection, Listener
+from multiprocessing.connection import Connection
 from typing import Any
 
 import msgspec
 import numpy
 
-from kvferry.client.buffers.segment import ACKNOWLEDGED, HEADER, MAGIC, BufferHandle, Segment, connect, fill
+from kvferry.client.buffers.listener import Listener
+from kvferry.client.buffers.segment import ACKNOWLEDGED, HEADER, MAGIC, BufferHandle, Segment, fill
 from kvferry.errors import AlreadyRead, Overloaded, StaleHandle
-from kvferry.manager.address import Address, SocketPath, private_folder, sweep_buffer_sockets
 from kvferry.units import Size
 
 SPARE_LIFETIME = 3.0
-_MAX_SPARES = 32  # each holds two descriptors
+_MAX_SPARES = 32  # Each holds two descriptors.
 _HANDSHAKE_TIMEOUT = 2.0
+_SOCKET_CHECK_INTERVAL = 0.25  # Seconds between checks that the socket is there, while a reader may need it.
 _ACKNOWLEDGEMENTS_KEPT = 1 << 14
 
 
@@ -64,9 +65,7 @@ class BufferOwner:
         self._acknowledged: OrderedDict[int, None] = OrderedDict()
         self._changed = threading.Condition()
         self._closed = False
-        self._listener = Listener(
-            _new_address(self._ledger_connection.address if self._ledger_connection else None), backlog=128
-        )
+        self._listener = Listener(self._ledger_connection.address if self._ledger_connection else None)
         self._threads = [
             threading.Thread(target=loop, name="kvferry-buffers", daemon=True) for loop in (self._accept, self._expire)
         ]
@@ -92,6 +91,7 @@ class BufferOwner:
         with self._changed:
             if self._closed:
                 raise RuntimeError("the owner is closed")
+            self._listener.restore()
             generation = next(self._generations)
             segment = self._find_segment(HEADER.size + len(data), generation)
             HEADER.pack_into(segment.memory, 0, MAGIC, generation, len(data))
@@ -124,8 +124,6 @@ class BufferOwner:
             while self._spare:
                 self._drop_spare()
             self._changed.notify_all()
-        with suppress(OSError):
-            connect(self._listener.address, _HANDSHAKE_TIMEOUT).close()  # wakes the thread that accepts
         self._listener.close()
         if self._ledger_connection:
             self._ledger_connection.close()
@@ -175,13 +173,16 @@ class BufferOwner:
                     self._free(generation, reusable=False)
                 while self._spare and next(iter(self._spare.values())) <= now:
                     self._drop_spare()
-                self._changed.wait(min([now + 60, *unread.values(), *self._spare.values()]) - now)
+                if unread:
+                    self._listener.restore()
+                next_check = now + (_SOCKET_CHECK_INTERVAL if unread else 60)
+                self._changed.wait(min([next_check, *unread.values(), *self._spare.values()]) - now)
 
     def _accept(self) -> None:
         while not self._closed:
             try:
                 reader = self._listener.accept()
-            except OSError:  # The process is out of descriptors, which may pass.
+            except OSError:  # The socket has been made again, or the process is out of descriptors for now.
                 time.sleep(0.05)
             else:
                 threading.Thread(target=self._serve, args=(reader,), name="kvferry-buffer-reader", daemon=True).start()
@@ -216,15 +217,6 @@ class BufferOwner:
                     self._acknowledged.popitem(last=False)
             if generation in self._buffers:
                 self._free(generation, reusable=answer == ACKNOWLEDGED)
-
-
-def _new_address(coordinator: Address | None) -> str | None:
-    """A socket beside the coordinator's if there is one, which containers already share; on Windows, a pipe."""
-    if sys.platform == "win32":
-        return None
-    folder = coordinator.path.parent if isinstance(coordinator, SocketPath) else private_folder()
-    sweep_buffer_sockets(folder)
-    return str(folder / f"kvferry-{secrets.token_hex(4)}.buf")
 
 
 def is_raw(payload: object) -> bool:
