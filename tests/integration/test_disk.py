@@ -312,3 +312,16 @@ def test_format_1_opens(life, disk):
     with life(model=SMALL) as engine:
         aligned = Engine(engine.stack, None, model=ALIGNED, name="aligned")
         assert (engine.load(engine.keys(1, 3)), aligned.load(aligned.keys(2, 2))) == (3, 2)
+
+
+def test_a_disk_that_cannot_hold_one_block_says_so(life):
+    with life({"disk.size": "20KiB"}) as engine:
+        assert engine.store(engine.keys(1, 4)) == 4
+        with pytest.raises(kvferry.Unavailable, match="does not fit in it; raise"):
+            engine.coordinator.flush()
+        assert ("does not fit" in problems(engine), counter(engine, "disk_shed_blocks")) == (True, 4)
+
+
+def test_a_size_that_the_index_cannot_cover_is_refused_at_the_start(life):
+    with pytest.raises(kvferry.ConfigError, match="may be at most"), life({"disk.size": "2000TB"}):
+        pass

@@ -158,6 +158,8 @@ class DiskTier(ThreadedTier):
         namespace = self.index.namespace_for(write.namespace)
         keys = b"" if write.namespace.cleared else write.keys
         reservation = self.index.reserve(namespace, keys, write.parent, "write-behind")
+        if unplaced := len(keys) // KEY_SIZE - reservation.reach:
+            self._note_no_room(namespace, unplaced)
         if not reservation.pages:
             self.index.release(reservation)
             self._collect_soon()
@@ -175,6 +177,14 @@ class DiskTier(ThreadedTier):
 
         write.attempts += 1
         self._run(next(self._write_threads), put, partial(self._on_written, write, reservation, entries))
+
+    def _note_no_room(self, namespace: NamespaceIndex, blocks: int) -> None:
+        """Eviction could not make room for a write's last blocks. That is a fault only if it never can."""
+        self.context.counters["disk_shed_blocks"] += blocks
+        if namespace.page_size > self.index.capacity:
+            reason = f"a block of {Size(namespace.page_size)} does not fit in it; raise disk.size"
+            self._report_error(reason)
+            self._health.write_lost(reason)
 
     def _on_written(
         self, write: _Write, reservation: WriteReservation, entries: Entries, failure: Exception | None

@@ -11,10 +11,12 @@ from typing import NamedTuple
 from kvferry.errors import ConfigError
 from kvferry.tiers.folder import Folder
 from kvferry.tiers.tables import SECTOR, Tables
+from kvferry.units import Size
 
 STRIPE = 4 << 20
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
+_MAX_SIZE = Size(1 << 50)  # The index reserves address space for every slot, and that runs out.
 _MAX_BUFFERS = os.sysconf("SC_IOV_MAX")
 
 
@@ -46,6 +48,8 @@ class Files:
 
     def __init__(self, paths: Sequence[str], size: int) -> None:
         """Take ownership of the folders, and cut the files down to `size` if they were made for more."""
+        if size > _MAX_SIZE:
+            raise ConfigError(f"disk.size is {Size(size)} but may be at most {_MAX_SIZE}")
         self.capacity = max(size - size // 32 - 4 * SECTOR, 0) // SECTOR * SECTOR  # The rest is for the tables.
         self.replacements = 0  # How often the files turned out to be gone for good, with all that was in them.
         self._folders = [Folder(path, number, len(paths)) for number, path in enumerate(paths, 1)]

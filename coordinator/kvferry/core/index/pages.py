@@ -18,10 +18,16 @@ UNCHECKED, USED, BLOCKED = b"\0", b"\1", b"\2"
 
 _MAX_BLOCKED_STRETCHES = 256  # How many one call of `take` looks past. The next call goes on from there.
 _LOOK_AHEAD = 1 << 16  # The most slots that count as one such stretch.
+_MAP_NORESERVE = 0x4000  # Linux's value on x86 and Arm. The mmap module has it only from Python 3.13 on.
 
 
 def no_pages() -> Pages:
     return array("q")
+
+
+def sparse_memory(size: int) -> mmap.mmap:
+    """Zeros that take memory only where they are written. Unlike a plain mapping, it may be larger than RAM."""
+    return mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
 
 
 class Slots:
@@ -33,8 +39,8 @@ class Slots:
     def __init__(self, size: int, capacity: int) -> None:
         count = capacity // size + 1
         self.size = size
-        self.states = mmap.mmap(-1, count, mmap.MAP_PRIVATE)
-        self.owners = memoryview(mmap.mmap(-1, 4 * count, mmap.MAP_PRIVATE)).cast("I")  # Valid for used slots only.
+        self.states = sparse_memory(count)
+        self.owners = memoryview(sparse_memory(4 * count)).cast("I")  # Valid for used slots only.
         self.used = 0
         self.first_unchecked = 0  # No slot before this one is unchecked.
 
