@@ -125,7 +125,7 @@ def restart(blocks: int) -> None:
 
 def clear(blocks: int) -> None:
     """The host's index is cleared, stored to with three page sizes, collected, and filled again."""
-    gc.freeze()  # As the coordinator does, so that a full collection shows only what the index adds to it.
+    gc.freeze()  # So that a full collection shows only what the index adds to it.
     index = new_index(64 * blocks)
     filling = max(milliseconds(store, index, 64, new_keys(PROMPT_BLOCKS)) for _ in range(blocks // PROMPT_BLOCKS))
     print(f"Longest store while filling {blocks:,} blocks: {filling:.1f} ms")

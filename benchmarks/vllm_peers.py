@@ -24,7 +24,7 @@ import kvferry
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS, NEW_TOKENS = 2000, 16
 POOL_SIZE = 512 << 20
-PATIENCE = 600
+TIMEOUT = 600
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -91,7 +91,7 @@ class Engine:
     def time(self, seed: int, new: int = 1, *, forget: bool = False, alone: bool = False, hit: bool) -> float:
         """`forget` first empties the device. `alone` takes the connector out of vLLM for this prompt."""
         self.pipe.send((seed, new, forget, alone))
-        if not self.pipe.poll(PATIENCE):
+        if not self.pipe.poll(TIMEOUT):
             raise TimeoutError(f"{self.name} did not answer")
         seconds, cached = self.pipe.recv()
         if cached != (1920 if hit else 0):  # the CPU back end's blocks hold 128 tokens

@@ -17,8 +17,8 @@ class Tagged(_Adapter):
 
     def __init__(self, name: str, replica: Replica, rank: int | None = None) -> None:
         super().__init__(logging.getLogger(name), {"engine": replica.engine, "replica": replica.dp_rank, "rank": rank})
-        seat = "the client" if rank is None else f"rank {rank}"
-        self._who = f"{seat} of {replica_label(replica.engine, replica.dp_rank)}"
+        member = "the client" if rank is None else f"rank {rank}"
+        self._who = f"{member} of {replica_label(replica.engine, replica.dp_rank)}"
 
     def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
         """The name is an argument, so a `%` in it stays text."""

@@ -97,9 +97,11 @@ class Chaos:
 
     def await_progress(self, what="verified"):
         """Every replica must get back to verified hits."""
-        before = [getattr(seat, what)[0] for seat in self.world.seats]
+        before = [getattr(state, what)[0] for state in self.world.states]
         self.until(
-            lambda: all(getattr(seat, what)[0] > count for seat, count in zip(self.world.seats, before, strict=True)),
+            lambda: all(
+                getattr(state, what)[0] > count for state, count in zip(self.world.states, before, strict=True)
+            ),
             "a replica did not recover",
         )
 
@@ -119,16 +121,16 @@ class Chaos:
                 os.kill(self.pid(name), signal.SIGSTOP)
                 self.stopped[name] = time.monotonic() + seconds
             if name[1] == "engine":
-                self.world.seats[name[0]].stopped_ms[0] += int(seconds * 1000) + 1000
+                self.world.states[name[0]].stopped_ms[0] += int(seconds * 1000) + 1000
 
     def fail_copies(self):
-        self.rng.choice(self.world.seats).copies_to_fail[self.rng.randrange(TP)] = self.rng.randint(1, 30)
+        self.rng.choice(self.world.states).copies_to_fail[self.rng.randrange(TP)] = self.rng.randint(1, 30)
 
     def cancel(self):
-        self.rng.choice(self.world.seats).cancel[0] = 6
+        self.rng.choice(self.world.states).cancel[0] = 6
 
     def reattach(self):
-        self.rng.choice(self.world.seats).reattach[self.rng.randrange(TP)] = 1
+        self.rng.choice(self.world.states).reattach[self.rng.randrange(TP)] = 1
 
     def damage_disk(self):
         with self.rng.choice(sorted(self.disk.glob("kvferry-v*"))).open("r+b") as file:
@@ -141,7 +143,7 @@ class Chaos:
         self.world.version[0] += 1
         version = self.world.version[0]
         self.until(
-            lambda: COORDINATOR not in self.stopped and all(seat.filling[0] >= version for seat in self.world.seats),
+            lambda: COORDINATOR not in self.stopped and all(state.filling[0] >= version for state in self.world.states),
             "an engine never submitted its store",
         )
         self.admin.clear(self.rng.choice([None, MODEL.name]), timeout=0.3)
@@ -243,9 +245,9 @@ def main():
         ]
         if left:
             sys.exit(f"FAILED: files or processes were left over: {left}")
-    seats = chaos.world.seats
-    verified, unavailable = sum(seat.verified[0] for seat in seats), sum(seat.unavailable[0] for seat in seats)
-    delivered = sum(seat.delivered[0] for seat in seats)
+    states = chaos.world.states
+    verified, unavailable = sum(state.verified[0] for state in states), sum(state.unavailable[0] for state in states)
+    delivered = sum(state.delivered[0] for state in states)
     print(
         f"Verified {verified:,} blocks and {delivered:,} handoffs; engines were told Unavailable {unavailable:,} times"
     )

@@ -32,23 +32,23 @@ def act(role, world, *arguments):
 
 
 def rank(world, dp_rank, tp_rank):
-    seat, real_copy = world.seats[dp_rank], copy_engine.Copy
+    state, real_copy = world.states[dp_rank], copy_engine.Copy
 
     def copy(*arguments):
-        if seat.copies_to_fail[tp_rank] > 0:
-            seat.copies_to_fail[tp_rank] -= 1
+        if state.copies_to_fail[tp_rank] > 0:
+            state.copies_to_fail[tp_rank] -= 1
             raise RuntimeError("injected")
         return real_copy(*arguments)
 
     copy_engine.Copy = copy
-    kv = seat.kv(tp_rank)
-    with kvferry.Worker(seat.replica(), tp_rank, kv.tensors, kv.block_dim) as worker:
+    kv = state.kv(tp_rank)
+    with kvferry.Worker(state.replica(), tp_rank, kv.tensors, kv.block_dim) as worker:
         while True:
-            if (asked := seat.drains_asked[0]) > seat.drains_done[tp_rank]:
+            if (asked := state.drains_asked[0]) > state.drains_done[tp_rank]:
                 worker.drain()
-                seat.drains_done[tp_rank] = asked
-            if seat.reattach[tp_rank]:
-                seat.reattach[tp_rank] = 0
+                state.drains_done[tp_rank] = asked
+            if state.reattach[tp_rank]:
+                state.reattach[tp_rank] = 0
                 worker.release()
                 worker.attach(kv.tensors)
             time.sleep(0.01)
@@ -64,12 +64,12 @@ class Engine:
     """Loads and stores prompts that share prefixes, and holds the cache to each of its promises."""
 
     def __init__(self, world, dp_rank, seed):
-        self.world, self.seat, self.rng = world, world.seats[dp_rank], random.Random(seed)
-        self.kv = [self.seat.kv(rank) for rank in range(TP)]
-        self.seat.filling[0] = NOT_FILLING
+        self.world, self.state, self.rng = world, world.states[dp_rank], random.Random(seed)
+        self.kv = [self.state.kv(rank) for rank in range(TP)]
+        self.state.filling[0] = NOT_FILLING
         self.fence()
         self.scrub()
-        with kvferry.Client(self.seat.replica()) as self.client:
+        with kvferry.Client(self.state.replica()) as self.client:
             while True:
                 if world.resting[0]:
                     time.sleep(0.01)
@@ -85,7 +85,7 @@ class Engine:
             self.store(requests)
             self.hand_off(requests[0], self.rng.choice(requests[1:]))
         except kvferry.Unavailable:
-            self.seat.unavailable[0] += 1
+            self.state.unavailable[0] += 1
             self.fence()
         self.scrub()
 
@@ -106,7 +106,7 @@ class Engine:
         for kv in self.kv:
             right = sum(len(blocks) - kv.count_wrong(salted(keys, version), blocks) for version in versions)
             assert right == len(blocks), f"wrong bytes: {len(blocks) - right} blocks were not stored, or were cleared"
-        self.seat.verified[0] += len(blocks)
+        self.state.verified[0] += len(blocks)
 
     def store(self, requests):
         keys = b"".join(request.keys.packed for request in requests)
@@ -128,37 +128,37 @@ class Engine:
                 kv.fill(marks, blocks)
             keys = kvferry.Keys(salted(request.keys.packed, version + 1 << 32))  # so that all of it is of this version
             publishing = self.client.publish(keys, blocks, marks, ticket=self.client.admit(ttl=1))
-            self.seat.filling[0] = NOT_FILLING
+            self.state.filling[0] = NOT_FILLING
             [handoff] = self.outcomes([publishing])
-            letter = f"{version} {handoff.to_json()}".encode()
-            self.world.seats[1 - self.seat.dp_rank].inbox.value = b"%08x %s" % (zlib.crc32(letter), letter)
+            message = f"{version} {handoff.to_json()}".encode()
+            self.world.states[1 - self.state.dp_rank].inbox.value = b"%08x %s" % (zlib.crc32(message), message)
         self.scrub()
-        letter = self.seat.inbox.value
-        if zlib.crc32(letter[9:]) != int(letter[:8] or "1", 16):  # empty, or half written
+        message = self.state.inbox.value
+        if zlib.crc32(message[9:]) != int(message[:8] or "1", 16):  # empty, or half written
             return
         with suppress(*ended):
-            version, handle = letter[9:].split(maxsplit=1)
+            version, handle = message[9:].split(maxsplit=1)
             handoff, oldest = kvferry.Handoff.from_json(handle), self.world.cleared[0]
             with self.deadline("a claim", TRANSFER_DEADLINE):
                 claiming = self.client.claim(handoff, range(handoff.blocks))
             [marks] = self.outcomes([claiming])
             assert int(version) >= oldest, "wrong bytes: a handoff outlived a clear"
             assert not any(kv.count_wrong(marks, range(handoff.blocks)) for kv in self.kv), "wrong bytes in a handoff"
-            self.seat.delivered[0] += 1
+            self.state.delivered[0] += 1
 
     @contextmanager
     def weights(self):
         """The version of the weights, which no clear follows until the block ends."""
-        self.seat.filling[0] = 0
-        version = self.seat.filling[0] = self.world.version[0]
+        self.state.filling[0] = 0
+        version = self.state.filling[0] = self.world.version[0]
         try:
             yield version
         finally:
-            self.seat.filling[0] = NOT_FILLING
+            self.state.filling[0] = NOT_FILLING
 
     def outcomes(self, futures):
-        if self.seat.cancel[0] > 0:
-            self.seat.cancel[0] -= 1
+        if self.state.cancel[0] > 0:
+            self.state.cancel[0] -= 1
             for future in self.rng.sample(futures, (len(futures) + 1) // 2):
                 time.sleep(self.rng.random() / 5000)
                 future.cancel()
@@ -167,8 +167,8 @@ class Engine:
         return [future.result() for future in futures]
 
     def fence(self):
-        self.seat.drains_asked[0] += 1
-        while min(self.seat.drains_done) < self.seat.drains_asked[0]:
+        self.state.drains_asked[0] += 1
+        while min(self.state.drains_done) < self.state.drains_asked[0]:
             time.sleep(0.005)
 
     def scrub(self):
@@ -177,9 +177,9 @@ class Engine:
 
     @contextmanager
     def deadline(self, what, seconds):
-        stopped, started = self.seat.stopped_ms[0], time.monotonic()
+        stopped, started = self.state.stopped_ms[0], time.monotonic()
         yield
-        took = time.monotonic() - started - (self.seat.stopped_ms[0] - stopped) / 1000
+        took = time.monotonic() - started - (self.state.stopped_ms[0] - stopped) / 1000
         assert took < seconds, f"{what} waited {took:.1f} s, past its deadline"
 
 

@@ -24,7 +24,7 @@ def numbers(count=1, value=0):
 
 
 @dataclass
-class Seat:
+class ReplicaState:
     """One replica. Its KV outlives its processes, so the client can check it even while a rank is stopped."""
 
     dp_rank: int
@@ -49,7 +49,7 @@ class Seat:
 
 class World:
     def __init__(self):
-        self.seats = [Seat(dp_rank) for dp_rank in range(DP)]
+        self.states = [ReplicaState(dp_rank) for dp_rank in range(DP)]
         self.version = numbers()  # of the weights: it changes the KV but not the keys
         self.cleared = numbers()  # no older version may be served
         self.resting = numbers()

@@ -124,9 +124,9 @@ def server(stack, folder, tmp_path, monkeypatch):
 
 @pytest.fixture
 def attach(stack, coordinator, server):
-    def attach(pool, extra=None, **seat):
+    def attach(pool, extra=None, **ranks):
         config = HiCacheStorageConfig(
-            **{"tp_rank": 0, "tp_size": 1, "pp_rank": 0, "pp_size": 1, "attn_cp_rank": 0, "attn_cp_size": 1} | seat,
+            **{"tp_rank": 0, "tp_size": 1, "pp_rank": 0, "pp_size": 1, "attn_cp_rank": 0, "attn_cp_size": 1} | ranks,
             is_mla_model=isinstance(pool, MLATokenToKVPoolHost),
             enable_storage_metrics=False,
             is_page_first_layout=pool.layout == "page_first",

@@ -176,10 +176,10 @@ def test_repeated_keys_lose_no_page():
 
 def test_blocks_that_rode_on_a_failed_store_do_not_outlive_their_prefix():
     cache = Cache(4 * 64)
-    failed, rider = cache.reserve("ab"), cache.reserve("abcd")
+    failed, waiting = cache.reserve("ab"), cache.reserve("abcd")
     cache.index.release(failed)
-    cache.index.commit(rider)
-    cache.index.release(rider)
+    cache.index.commit(waiting)
+    cache.index.release(waiting)
     cache.store("abcd")
     cache.store("xy")
     assert (cache.lookup("abcd"), cache.index.blocks) == (2, 4)

@@ -11,9 +11,9 @@ from kvferry import Keys, _native
 from kvferry.protocol.keys import make_keys
 from kvferry.protocol.replica import Geometry, KVSpec
 
-TERMS = KVSpec("llama@v1", 2, 4, False)
+SPEC = KVSpec("llama@v1", 2, 4, False)
 GEOMETRY = Geometry("2 x bfloat16[2, blocks, 4, 2, 8]", 512, 64)
-NAMESPACE = TERMS.namespace(GEOMETRY)
+NAMESPACE = SPEC.namespace(GEOMETRY)
 
 
 def keys(tokens=range(12), **extras):
@@ -45,9 +45,9 @@ def test_all_that_changes_the_bytes_changes_the_keys():
     extras = [{}, {"adapter": "x"}, {"salt": "x"}, {"salt": ""}, {"adapter": "x", "salt": "x"}]
     extras += [{"media": media} for media in ({0: "x"}, {1: "x"}, {0: "y"}, {0: "x", 1: "x"})]
     assert len({keys(**extra)[0] for extra in extras}) == len(extras)
-    terms = [KVSpec("llama@v2", 2, 4, False), KVSpec("llama@v1", 4, 4, False), KVSpec("llama@v1", 2, 8, False)]
-    namespaces = [other.namespace(GEOMETRY) for other in [*terms, KVSpec("llama@v1", 2, 4, True)]]
-    assert len({NAMESPACE, TERMS.namespace(Geometry("2 x float16[2, blocks, 4, 2, 8]", 512, 64)), *namespaces}) == 6
+    specs = [KVSpec("llama@v2", 2, 4, False), KVSpec("llama@v1", 4, 4, False), KVSpec("llama@v1", 2, 8, False)]
+    namespaces = [other.namespace(GEOMETRY) for other in [*specs, KVSpec("llama@v1", 2, 4, True)]]
+    assert len({NAMESPACE, SPEC.namespace(Geometry("2 x float16[2, blocks, 4, 2, 8]", 512, 64)), *namespaces}) == 6
 
 
 def test_an_image_changes_only_the_keys_from_its_block_on():
