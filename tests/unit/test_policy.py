@@ -4,10 +4,10 @@ from itertools import cycle, pairwise
 
 import pytest
 
-from kvferry.cli.benchmarks.development.call_patterns import ENGINES
-from kvferry.cli.benchmarks.development.index import figures
-from kvferry.cli.benchmarks.development.policy import compare
-from kvferry.cli.benchmarks.development.workloads import WORKLOADS, generate, scan
+from kvferry.cli.benchmarks.call_patterns import ENGINES
+from kvferry.cli.benchmarks.index import measure_at
+from kvferry.cli.benchmarks.policy import compare
+from kvferry.cli.benchmarks.workloads import WORKLOADS, generate, scan
 from kvferry.cli.launcher.plan import DryTier, hit_rate, keys_of
 from kvferry.core.index import history
 from kvferry.core.index.odds import Odds, kind_of
@@ -119,8 +119,8 @@ def test_a_dropped_index_gives_its_memory_back(policy, allocated):
 
 
 def test_the_index_benchmark_reports_lookups_against_a_small_index(monkeypatch):
-    monkeypatch.setattr("kvferry.cli.benchmarks.development.index._BATCHES", 1)
-    lookup, *_ = figures(20_000)
+    monkeypatch.setattr("kvferry.cli.benchmarks.index._BATCHES", 1)
+    lookup, *_ = measure_at(20_000)
     assert lookup.ratio == lookup.reference / lookup.value
 
 

@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 from importlib import import_module
 
-from kvferry.cli.benchmarks import DEVELOPMENT_SUITES, QUICK_SUITES, SUITES, Measurement
+from kvferry.cli.benchmarks import QUICK_SUITES, SUITES, Measurement
 from kvferry.cli.common import Output
 from kvferry.errors import ConfigError
 
@@ -17,7 +17,6 @@ def bench(arguments: Namespace) -> None:
     measurements: list[Measurement] = []
     for name in SUITES if "all" in arguments.suites else arguments.suites or QUICK_SUITES:
         print(f"Measuring {name}...", file=sys.stderr)
-        package = "kvferry.cli.benchmarks.development" if name in DEVELOPMENT_SUITES else "kvferry.cli.benchmarks"
-        measurements += import_module(f"{package}.{name}").measure(arguments)
+        measurements += import_module(f"kvferry.cli.benchmarks.{name}").measure(arguments)
     header = "", "kvferry", "Against", "", "Ratio"
     output.show({"figures": measurements}, map(Measurement.row, measurements), header)

@@ -23,10 +23,10 @@ _BATCHES, _BATCH = 10, 1000
 
 def measure(arguments: Namespace) -> Iterator[Measurement]:
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:  # In a new process, freed memory cannot hide growth.
-        yield from pool.submit(figures, _LARGE).result()
+        yield from pool.submit(measure_at, _LARGE).result()
 
 
-def figures(blocks: int) -> list[Measurement]:
+def measure_at(blocks: int) -> list[Measurement]:
     small, large, process = _FullIndex(_SMALL), _FullIndex(blocks), psutil.Process()
     small.turn_over()
     empty, longest, resident = process.memory_info().rss, 0.0, []

@@ -12,7 +12,7 @@ import psutil
 
 from kvferry.cli.benchmarks import OURS, Measurement, cpu_seconds, throughput, timed, timed_from_rest
 from kvferry.cli.benchmarks.copy import CEILING, contiguous_copy
-from kvferry.cli.benchmarks.development.traffic import Traffic, load, look_up, store, traffic
+from kvferry.cli.benchmarks.traffic import Traffic, load, look_up, store, traffic
 
 _TOKENS = 4096
 _POOL = 384 << 20

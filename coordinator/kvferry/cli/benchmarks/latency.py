@@ -11,7 +11,7 @@ from functools import partial
 import msgspec
 
 from kvferry.cli.benchmarks import LLAMA_3_8B, OURS, Measurement, alternate, compared, load_peer_definitions, p99, timed
-from kvferry.cli.benchmarks.development.traffic import Request, Traffic, load, store, traffic
+from kvferry.cli.benchmarks.traffic import Request, Traffic, load, store, traffic
 
 _STORE_TOKENS = 4096
 _ROUNDS, _LOADS = 5, 200

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from itertools import cycle
 
 from kvferry.cli.benchmarks import Measurement
-from kvferry.cli.benchmarks.development.call_patterns import ENGINES
-from kvferry.cli.benchmarks.development.workloads import WORKLOADS, drawn, generate
+from kvferry.cli.benchmarks.call_patterns import ENGINES
+from kvferry.cli.benchmarks.workloads import WORKLOADS, drawn, generate
 from kvferry.cli.launcher.plan import DryTier, ceiling, hit_rate, prompts_of
 from kvferry.cli.launcher.trace import read_trace
 from kvferry.core.index.policy import DEFAULT_POLICY
