@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
+    from kvferry.buffers.owner import BufferOwner as BufferOwner
+    from kvferry.buffers.reader import borrow_buffer as borrow_buffer
+    from kvferry.buffers.reader import read_buffer as read_buffer
+    from kvferry.buffers.segment import BufferHandle as BufferHandle
     from kvferry.client.admin import Admin as Admin
-    from kvferry.client.buffers.owner import BufferOwner as BufferOwner
-    from kvferry.client.buffers.reader import borrow_buffer as borrow_buffer
-    from kvferry.client.buffers.reader import read_buffer as read_buffer
-    from kvferry.client.buffers.segment import BufferHandle as BufferHandle
     from kvferry.client.client import Client as Client
     from kvferry.client.coordinator import Coordinator as Coordinator
     from kvferry.client.coordinator import ensure_coordinator as ensure_coordinator
@@ -45,8 +45,8 @@ _HOMES = {
     "Admin": "client.admin",
     "AffinityPool": "device.affinity",
     "AlreadyRead": "errors",
-    "BufferHandle": "client.buffers.segment",
-    "BufferOwner": "client.buffers.owner",
+    "BufferHandle": "buffers.segment",
+    "BufferOwner": "buffers.owner",
     "Client": "client.client",
     "Config": "config",
     "ConfigError": "errors",
@@ -68,9 +68,9 @@ _HOMES = {
     "Unavailable": "errors",
     "UnknownModel": "errors",
     "Worker": "client.worker",
-    "borrow_buffer": "client.buffers.reader",
+    "borrow_buffer": "buffers.reader",
     "ensure_coordinator": "client.coordinator",
-    "read_buffer": "client.buffers.reader",
+    "read_buffer": "buffers.reader",
 }
 __all__ = list(_HOMES)
 

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 import kvferry
 from chaos import actors
 from chaos.world import DP, MODEL, STALL_TIMEOUT, TP, World, context
-from kvferry.client.buffers.owner import SPARE_LIFETIME
+from kvferry.buffers.owner import SPARE_LIFETIME
 from kvferry.manager.child import Child
 from kvferry.manager.link import REPLY_TIMEOUT
 from support import Engine, at_rest

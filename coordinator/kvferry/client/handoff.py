@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from kvferry.client.buffers.owner import BufferOwner, is_raw
-from kvferry.client.buffers.reader import copy_of, mapped
-from kvferry.client.buffers.segment import BufferHandle
+from kvferry.buffers.owner import BufferOwner, is_raw
+from kvferry.buffers.reader import copy_of, mapped
+from kvferry.buffers.segment import BufferHandle
 from kvferry.client.connection import Connection, TransferFuture
 from kvferry.errors import Unavailable
 from kvferry.protocol.keys import KEY_SIZE, Keys

@@ -11,12 +11,12 @@ from multiprocessing.shared_memory import SharedMemory
 import numpy
 import torch
 
+from kvferry.buffers.owner import BufferOwner
+from kvferry.buffers.reader import read_buffer
+from kvferry.buffers.segment import BufferHandle
 from kvferry.cli.benchmarks import LLAMA_3_8B, Measurement, timed
 from kvferry.cli.benchmarks.harness import open_kvferry
 from kvferry.cli.launcher.synthetic import SyntheticKv
-from kvferry.client.buffers.owner import BufferOwner
-from kvferry.client.buffers.reader import read_buffer
-from kvferry.client.buffers.segment import BufferHandle
 from kvferry.client.client import Client
 from kvferry.manager.child import Child, Parent
 from kvferry.protocol.keys import Keys

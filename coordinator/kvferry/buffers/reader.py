@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import numpy
 
-from kvferry.client.buffers.segment import (
+from kvferry.buffers.segment import (
     ACKNOWLEDGED,
     HEADER,
     MAGIC,

@@ -10,8 +10,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from kvferry.client.buffers.segment import connect
-from kvferry.manager.address import Address, SocketPath, private_folder, sweep_buffer_sockets
+from kvferry.buffers.segment import connect
+from kvferry.manager.address import private_folder, sweep_buffer_sockets
 
 _BACKLOG = 128
 
@@ -23,7 +23,7 @@ class Listener:
 
     if sys.platform == "win32":
 
-        def __init__(self, coordinator: Address | None) -> None:
+        def __init__(self, folder: Path | None) -> None:
             self._pipe = multiprocessing.connection.Listener(backlog=_BACKLOG)
             self.address = self._pipe.address
 
@@ -40,9 +40,8 @@ class Listener:
 
     else:
 
-        def __init__(self, coordinator: Address | None) -> None:
-            """The socket lies beside the coordinator's if there is one, as containers already share that folder."""
-            folder = coordinator.path.parent if isinstance(coordinator, SocketPath) else private_folder()
+        def __init__(self, folder: Path | None) -> None:
+            folder = folder or private_folder()
             sweep_buffer_sockets(folder)
             self._path = folder / f"kvferry-{secrets.token_hex(4)}.buf"
             self.address = str(self._path)

@@ -12,14 +12,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy
 
-from kvferry.client.buffers.listener import Listener
-from kvferry.client.buffers.segment import ACKNOWLEDGED, HEADER, MAGIC, BufferHandle, Segment, fill
+from kvferry.buffers.listener import Listener
+from kvferry.buffers.segment import ACKNOWLEDGED, HEADER, MAGIC, BufferHandle, Segment, fill
 from kvferry.errors import AlreadyRead, Overloaded, StaleHandle
+from kvferry.manager.address import SocketPath
 from kvferry.units import Size
 
 SPARE_LIFETIME = 3.0
@@ -41,7 +43,8 @@ class BufferOwner:
 
     It never holds more than `max_bytes` of memory, headers included, nor more than `max_count` payloads. Within that
     it keeps memory for a few seconds for reuse, which is what makes it fast. With a `coordinator`'s address,
-    `max_bytes` is charged to its ledger.
+    `max_bytes` is charged to its ledger. Readers connect to a socket in `folder`, which by default is that of the
+    coordinator's socket, as containers already share that one.
     """
 
     def __init__(
@@ -51,13 +54,16 @@ class BufferOwner:
         *,
         coordinator: str | os.PathLike[str] | None = None,
         key: str | None = None,
+        folder: Path | None = None,
     ) -> None:
         self.max_bytes, self.max_count = Size.parse(max_bytes), max_count
         self._ledger_connection = None
         if coordinator is not None:
-            from kvferry.client.joining import charge_memory  # Not at the top, because coordinators need Linux.
+            from kvferry.buffers.charge import charge_memory  # Not at the top, because coordinators need Linux.
 
             self._ledger_connection = charge_memory(coordinator, key, f"buffers of pid {os.getpid()}", self.max_bytes)
+            if isinstance(address := self._ledger_connection.address, SocketPath):
+                folder = folder or address.path.parent
         self._secret = secrets.token_hex(16)
         self._generations = count(1)
         self._buffers: dict[int, _Buffer] = {}
@@ -65,7 +71,7 @@ class BufferOwner:
         self._acknowledged: OrderedDict[int, None] = OrderedDict()
         self._changed = threading.Condition()
         self._closed = False
-        self._listener = Listener(self._ledger_connection.address if self._ledger_connection else None)
+        self._listener = Listener(folder)
         self._threads = [
             threading.Thread(target=loop, name="kvferry-buffers", daemon=True) for loop in (self._accept, self._expire)
         ]
