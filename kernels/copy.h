@@ -1,9 +1,9 @@
 // One transfer between a rank's blocks and the host pool, checked against the bounds of both.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <stdexcept>
-#include <tuple>
 #include <vector>
 
 #include "address.h"
@@ -16,20 +16,25 @@ class ComputeFence;
 
 // A rank's device memory and its mapping of the pool. Python keeps both alive while any stream uses them.
 struct Memory {
-    using FragmentSpec = std::tuple<uint64_t, uint64_t, uint64_t>;  // address, block stride, size
+    using FragmentSpec = std::array<uint64_t, 6>;  // the fields of a Fragment, without its offset
 
-    Memory(const std::vector<FragmentSpec>& fragment_specs, uint64_t block_count, uint64_t pool, uint64_t pool_size)
-        : block_count(block_count), pool(pool), pool_size(pool_size) {
-        for (const auto& [address, block_stride, size] : fragment_specs) {
-            if (size == 0) throw std::invalid_argument("a fragment is empty");
-            fragments.push_back({address, block_stride, size, shard_size});
-            shard_size += size;
+    Memory(const std::vector<FragmentSpec>& fragment_specs, uint64_t heads, uint64_t block_count, uint64_t pool,
+           uint64_t pool_size)
+        : heads(heads), block_count(block_count), pool(pool), pool_size(pool_size) {
+        uint64_t head_size = 0;
+        for (const auto& [address, block_stride, row_size, rows, row_stride, head_stride] : fragment_specs) {
+            if (row_size == 0 || rows == 0) throw std::invalid_argument("a fragment is empty");
+            fragments.push_back({address, block_stride, row_size, rows, row_stride, head_stride, head_size});
+            head_size += rows * row_size;
+            heads_alternate |= heads > 1 && rows > 1 && head_stride < row_stride;
         }
-        if (fragments.empty()) throw std::invalid_argument("a block has no fragments");
+        shard_size = heads * head_size;
+        if (shard_size == 0) throw std::invalid_argument("a block has no fragments or no heads");
     }
 
     std::vector<Fragment> fragments;
-    uint64_t shard_size = 0, block_count, pool, pool_size;
+    uint64_t heads, shard_size, block_count, pool, pool_size;
+    bool heads_alternate = false;  // on the device, the other heads lie between the rows of one
 };
 
 struct Copy {
@@ -52,7 +57,8 @@ struct Copy {
     uint64_t size() const { return blocks.size() * memory->shard_size; }
 
     Addresses addresses() const {
-        return {memory->fragments.data(), memory->fragments.size(), memory->shard_size, blocks.data(), shards.data()};
+        const std::vector<Fragment>& fragments = memory->fragments;
+        return {fragments.data(), fragments.size(), memory->heads, memory->shard_size, blocks.data(), shards.data()};
     }
 
     std::shared_ptr<const Memory> memory;

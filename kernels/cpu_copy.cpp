@@ -104,8 +104,10 @@ inline bool copy_burst(const Copy& copy, Subrange& subrange) {
 }
 
 template <class InstructionSet>
-inline void move_range(const Copy& copy, uint64_t begin, uint64_t end) {
-    const uint64_t quarter = (end - begin) / 4 / kBurst * kBurst;
+inline void move_in_quarters(const Copy& copy, uint64_t begin, uint64_t end) {
+    // An odd number of bursts. Sequences that are a power of two apart compete for the same sets of the cache, which
+    // halves the speed on AMD's Zen 3.
+    const uint64_t bursts = (end - begin) / 4 / kBurst, quarter = (bursts ? (bursts - 1) | 1 : 0) * kBurst;
     Subrange subranges[] = {{copy, begin, begin + quarter},
                             {copy, begin + quarter, begin + 2 * quarter},
                             {copy, begin + 2 * quarter, begin + 3 * quarter},
@@ -114,6 +116,39 @@ inline void move_range(const Copy& copy, uint64_t begin, uint64_t end) {
         more = false;
         for (Subrange& subrange : subranges) more |= copy_burst<InstructionSet>(copy, subrange);
     }
+}
+
+template <class InstructionSet>
+inline void copy_row(const Move& move) {
+    uint64_t at = 0;
+    if (reinterpret_cast<uintptr_t>(move.to) % kCacheLine == 0)
+        for (; at + kCacheLine <= move.size; at += kCacheLine) InstructionSet::line(move.to + at, move.from + at);
+    if (at < move.size) std::memcpy(move.to + at, move.from + at, move.size - at);
+}
+
+// Where heads alternate, going through one head at a time would read a few lines from each page of device memory and
+// come back to it for the next head. This follows the device's order instead: each row of the first head, and then
+// the same row of the others. The range therefore stands for the same fraction of every head.
+template <class InstructionSet>
+inline void move_across_heads(const Copy& copy, uint64_t begin, uint64_t end) {
+    const uint64_t heads = copy.memory->heads, head_size = copy.memory->shard_size / heads;
+    Addresses first_head = copy.addresses();
+    first_head.heads = 1, first_head.shard_size = head_size;
+    for (Cursor cursor(first_head, begin / heads, end / heads);;) {
+        const uint64_t head_stride = cursor.fragment().head_stride;
+        Span span = cursor.next();
+        if (span.size == 0) return;
+        for (uint64_t head = 0; head < heads; ++head, span.device += head_stride, span.host += head_size)
+            copy_row<InstructionSet>(to_move(copy, span));
+    }
+}
+
+template <class InstructionSet>
+inline void move_range(const Copy& copy, uint64_t begin, uint64_t end) {
+    if (copy.memory->heads_alternate)
+        move_across_heads<InstructionSet>(copy, begin, end);
+    else
+        move_in_quarters<InstructionSet>(copy, begin, end);
     InstructionSet::fence();
 }
 

@@ -8,7 +8,8 @@
 
 namespace kvferry {
 
-// Moves positions [begin, end) of a copy. The bytes are visible to other cores when it returns.
+// Moves the part of a copy that [begin, end) stands for: ranges that cover all its positions move each byte once. The
+// bytes are visible to other cores when it returns.
 using CopyFunction = void (*)(const Copy& copy, uint64_t begin, uint64_t end);
 
 // The instruction sets that this processor has, fastest first.

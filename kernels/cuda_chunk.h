@@ -14,7 +14,7 @@ constexpr uint64_t CHUNK_BLOCKS = 480;
 // Positions [begin, end) of `blocks`, and the staging buffer that holds them end to end.
 struct Chunk {
     uint64_t fragments;  // the address of a Fragment array on the device
-    uint64_t fragment_count, shard_size, begin, end, staging;
+    uint64_t fragment_count, heads, shard_size, begin, end, staging;
     bool gather;  // from the blocks to the staging buffer
     int64_t blocks[CHUNK_BLOCKS];
 };

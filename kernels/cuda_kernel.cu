@@ -11,45 +11,50 @@ struct alignas(16) Vector {
     uint64_t low, high;
 };
 
-// One lane's share of a copy that its whole warp makes.
+// One lane's share of the rows that its whole warp moves. The words of all the rows are dealt out as one sequence, so
+// short rows keep as many loads in flight as a long one does.
 template <typename Word>
-__device__ void move_words(uint64_t to, uint64_t from, unsigned size, unsigned lane) {
-    Word* target = reinterpret_cast<Word*>(to);
-    const Word* source = reinterpret_cast<const Word*>(from);
-    const unsigned count = size / sizeof(Word);
+__device__ void move_words(const Rows& rows, uint64_t staged, bool gather, unsigned lane) {
+    const unsigned row_words = rows.first.size / sizeof(Word), count = row_words * rows.count;
+    const auto word_at = [&](unsigned index, bool in_blocks) {
+        if (!in_blocks) return reinterpret_cast<Word*>(staged) + index;
+        return reinterpret_cast<Word*>(rows.first.device + index / row_words * rows.stride) + index % row_words;
+    };
     for (unsigned first = lane; first < count; first += IN_FLIGHT * WARP) {
         Word words[IN_FLIGHT] = {};
 #pragma unroll
         for (unsigned i = 0; i < IN_FLIGHT; ++i)
-            if (first + i * WARP < count) words[i] = source[first + i * WARP];
+            if (first + i * WARP < count) words[i] = *word_at(first + i * WARP, gather);
 #pragma unroll
         for (unsigned i = 0; i < IN_FLIGHT; ++i)
-            if (first + i * WARP < count) target[first + i * WARP] = words[i];
+            if (first + i * WARP < count) *word_at(first + i * WARP, !gather) = words[i];
     }
 }
 
-// A misaligned access is fatal to the context, so use the widest word that divides both addresses and the size.
-__device__ inline void move(uint64_t to, uint64_t from, unsigned size, unsigned lane) {
-    const uint64_t bits = to | from | size;
+// A misaligned access is fatal to the context, so use the widest word that divides every address and the size.
+__device__ inline void move(const Rows& rows, uint64_t staged, bool gather, unsigned lane) {
+    const uint64_t bits = staged | rows.first.device | rows.first.size | rows.stride;
     if (bits % sizeof(Vector) == 0)
-        move_words<Vector>(to, from, size, lane);
+        move_words<Vector>(rows, staged, gather, lane);
     else if (bits % sizeof(unsigned) == 0)
-        move_words<unsigned>(to, from, size, lane);
+        move_words<unsigned>(rows, staged, gather, lane);
     else
-        move_words<unsigned char>(to, from, size, lane);
+        move_words<unsigned char>(rows, staged, gather, lane);
 }
 
 extern "C" __global__ void __launch_bounds__(GRID_THREADS) kvferry_move(const __grid_constant__ Chunk chunk) {
     // The kernel never uses a span's host offset, so any readable array can stand in for the shards.
-    const Addresses addresses{reinterpret_cast<const Fragment*>(chunk.fragments), chunk.fragment_count,
-                              chunk.shard_size, chunk.blocks, chunk.blocks};
+    const Fragment* fragments = reinterpret_cast<const Fragment*>(chunk.fragments);
+    const Addresses addresses{fragments, chunk.fragment_count, chunk.heads, chunk.shard_size,
+                              chunk.blocks, chunk.blocks};
     const unsigned warp = threadIdx.x / WARP * gridDim.x + blockIdx.x, warps = blockDim.x / WARP * gridDim.x;
     for (uint64_t tile = chunk.begin + warp * TILE; tile < chunk.end; tile += warps * TILE) {
         Cursor cursor(addresses, tile, tile + TILE < chunk.end ? tile + TILE : chunk.end);
         uint64_t staged = chunk.staging + (tile - chunk.begin);
-        for (Span span = cursor.next(); span.size; staged += span.size, span = cursor.next())
-            move(chunk.gather ? staged : span.device, chunk.gather ? span.device : staged, span.size,
-                 threadIdx.x % WARP);
+        for (Rows rows = cursor.next_rows(); rows.count; rows = cursor.next_rows()) {
+            move(rows, staged, chunk.gather, threadIdx.x % WARP);
+            staged += rows.count * rows.first.size;
+        }
     }
 }
 

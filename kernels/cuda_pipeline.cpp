@@ -60,9 +60,8 @@ void Pipeline::stage(const Copy& copy, uint64_t begin, uint64_t end, bool batche
     const Buffer& buffer = buffers_[next_buffer_++ % 2];
     const uint64_t shard_size = memory_->shard_size, first = begin / shard_size, skipped = first * shard_size;
     const uint64_t count = (end - 1) / shard_size + 1 - first;
-    Chunk chunk{
-        fragments_, memory_->fragments.size(), shard_size, begin - skipped, end - skipped, buffer.address, copy.to_host,
-        {}};
+    const uint64_t fragment_count = memory_->fragments.size(), from = begin - skipped, to = end - skipped;
+    Chunk chunk{fragments_, fragment_count, memory_->heads, shard_size, from, to, buffer.address, copy.to_host, {}};
     std::copy_n(&copy.blocks[first], count, chunk.blocks);
 
     const auto run = [&](DriverStream stream) {
@@ -73,10 +72,10 @@ void Pipeline::stage(const Copy& copy, uint64_t begin, uint64_t end, bool batche
             return;
         }
         // For the DMA, describe the staging buffer as device memory whose blocks are whole shards, in order.
-        const Fragment shard{buffer.address - chunk.begin, shard_size, shard_size, 0};
+        const Fragment shard{buffer.address - chunk.begin, shard_size, shard_size, 1, 0, 0, 0};
         int64_t in_order[CHUNK_BLOCKS];
         std::iota(in_order, in_order + count, 0);
-        const Addresses addresses{&shard, 1, shard_size, in_order, &copy.shards[first]};
+        const Addresses addresses{&shard, 1, 1, shard_size, in_order, &copy.shards[first]};
         transfer(Cursor(addresses, chunk.begin, chunk.end), true, copy.to_host, batched);
     };
     const DriverStream producer = copy.to_host ? kernels_ : dma_, consumer = copy.to_host ? dma_ : kernels_;

@@ -63,7 +63,7 @@ PYBIND11_MODULE(_native, module) {
     });
 
     py::class_<Memory, std::shared_ptr<Memory>>(module, "Memory")
-        .def(py::init<const std::vector<Memory::FragmentSpec>&, uint64_t, uint64_t, uint64_t>());
+        .def(py::init<const std::vector<Memory::FragmentSpec>&, uint64_t, uint64_t, uint64_t, uint64_t>());
 
     py::class_<Copy>(module, "Copy")
         .def(py::init([](std::shared_ptr<Memory> memory, std::string_view blocks, std::string_view pages,

@@ -13,7 +13,8 @@ import torch
 from kvferry.device import trial
 from kvferry.device.copy_engine import CopyEngine
 from kvferry.device.host_pool import PoolMapping, create_pool
-from kvferry.device.layout import Layout
+from kvferry.device.layout import HeadSplit, Layout
+from kvferry.protocol.replica import KVSpec
 from support import WAIT
 
 METHODS = [trial.Method(staged, batched) for staged in (False, True) for batched in (False, True)]
@@ -28,6 +29,13 @@ LAYOUTS = {
     "odd addresses and sizes": ((2, 32, 1001), 3, slice(1, -1)),
     "more blocks than a launch takes": ((2, 2400, 16), 1, slice(None)),
 }
+# For each: the shape of a layer in bytes, with blocks along dimension 1; the dimension of the heads.
+PORTABLE_LAYOUTS = {
+    "heads before tokens": ((1, 8, 4, 16, 128), 2),
+    "tokens before heads": ((1, 8, 40, 2, 512), 3),
+    "K and V apart": ((2, 8, 5, 3, 36), 3),
+    "rows of an odd size": ((1, 8, 7, 3, 333), 3),
+}
 
 
 def random_bytes(shape, seed=0):
@@ -41,11 +49,11 @@ def force(monkeypatch, method):
 
 
 class CopyHarness:
-    def __init__(self, stack, tensors, pool_size=1 << 20):
+    def __init__(self, stack, tensors, pool_size=1 << 20, split=None):
         fd = create_pool(pool_size)
         self.pool = stack.enter_context(closing(PoolMapping(fd)))
         os.close(fd)
-        layout = Layout(tensors, block_dim=1)
+        layout = Layout(tensors, 1, split)
         self.shard_size = layout.geometry.shard_size
         self._tasks, self._results = count(), defaultdict(Future)
         report = lambda task, succeeded: self._results[task].set_result(succeeded)  # noqa: E731
@@ -87,3 +95,23 @@ def check_round_trip(stack, layout, place, adopt=list):
     for storage, wanted in zip(storages, expected, strict=True):
         wanted[:, blocks[half:], used] = wanted[:, blocks[:half], used]
         assert torch.equal(storage.cpu(), wanted)
+
+
+def check_portable_round_trip(stack, layout, place, adopt=list):
+    """A page is the heads end to end. `place` puts a storage on the device."""
+    shape, heads_dim = PORTABLE_LAYOUTS[layout]
+    expected = [random_bytes(shape, seed) for seed in range(3)]
+    layers = [place(layer.clone()) for layer in expected]
+    harness = CopyHarness(stack, adopt(layers), split=HeadSplit(KVSpec("model", 1, 1, False), heads_dim))
+    sources, targets, pages = [0, 1, 6, 3], [7, 2, 4, 5], [1, 2, 0, 4]
+
+    assert harness.move(sources, pages, to_host=True).result(WAIT)
+    for block, page in zip(sources, pages, strict=True):
+        heads = [[layer.select(heads_dim, head) for layer in expected] for head in range(shape[heads_dim])]
+        assert harness.page(page) == b"".join(shard(head, block) for head in heads)
+    assert not any(harness.page(3) + harness.page(5))
+
+    assert harness.move(targets, pages, to_host=False).result(WAIT)
+    for layer, wanted in zip(layers, expected, strict=True):
+        wanted[:, targets] = wanted[:, sources]
+        assert torch.equal(layer.cpu(), wanted)

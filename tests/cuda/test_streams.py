@@ -9,7 +9,19 @@ import torch
 from packaging.version import Version
 
 import standin
-from copy_harness import DIRECT, LAYOUTS, METHODS, STAGED, CopyHarness, check_round_trip, force, random_bytes, shard
+from copy_harness import (
+    DIRECT,
+    LAYOUTS,
+    METHODS,
+    PORTABLE_LAYOUTS,
+    STAGED,
+    CopyHarness,
+    check_portable_round_trip,
+    check_round_trip,
+    force,
+    random_bytes,
+    shard,
+)
 from kvferry._native import Completions, Copy, CudaStream, Gpu, Memory
 from kvferry.device import compute, nvrtc, trial
 from standin import A_WHILE, PIN_SIZE
@@ -46,6 +58,13 @@ def test_each_method_moves_exactly_the_right_bytes(gpu, stack, monkeypatch, layo
     force(monkeypatch, method)
     check_round_trip(stack, layout, lambda storage: storage, gpu.adopt)
     assert bool(gpu.count("cuLaunchKernel")) == method.staged
+
+
+@pytest.mark.parametrize("method", METHODS, ids=str)
+@pytest.mark.parametrize("layout", PORTABLE_LAYOUTS)
+def test_each_method_puts_the_heads_end_to_end(gpu, stack, monkeypatch, layout, method):
+    force(monkeypatch, method)
+    check_portable_round_trip(stack, layout, lambda storage: storage, gpu.adopt)
 
 
 @pytest.mark.parametrize(("version", "batches"), [(12000, False), (12080, True), (13000, True), (13050, True)])
@@ -159,12 +178,12 @@ def test_a_rank_can_start_and_stop_while_a_graph_is_captured(gpu, stack, kv):
 
 def test_a_callback_fires_while_another_thread_holds_the_gil(gpu):
     native, completions = Gpu(gpu.path, 0), Completions()
-    stream = CudaStream(native, Memory([(0, 1, 1)], 1, 0, 1), 1, 0)
+    stream = CudaStream(native, Memory([(0, 1, 1, 1, 0, 0)], 1, 1, 0, 1), 1, 0)
     stream.launch(completions, "kind", b"payload")
     ctypes.PyDLL(gpu.path).standin_await(b"ran callback")  # keeps the GIL
     assert completions.take() == [("kind", b"payload", False)]
     with pytest.raises(ValueError, match="not opened for this memory"):
-        stream.copy(Copy(Memory([(0, 1, 1)], 1, 0, 1), b"", b"", 0, True), False, False)
+        stream.copy(Copy(Memory([(0, 1, 1, 1, 0, 0)], 1, 1, 0, 1), b"", b"", 0, True), False, False)
     stream.close()
     native.close()
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import support
-from copy_harness import LAYOUTS, METHODS, check_round_trip, force
+from copy_harness import LAYOUTS, METHODS, PORTABLE_LAYOUTS, check_portable_round_trip, check_round_trip, force
 from kvferry._native import Completions, CudaStream, Gpu, Memory
 from kvferry.cli.launcher.synthetic import SyntheticKv
 from kvferry.config import ModelConfig
@@ -43,6 +43,13 @@ def test_each_method_moves_exactly_the_right_bytes(stack, monkeypatch, method, l
     monkeypatch.setattr(trial, "BUFFER_SIZE", 24_000)
     monkeypatch.setattr(trial, "_SCRATCH_SIZE", 96_000)
     check_round_trip(stack, layout, torch.Tensor.cuda)
+
+
+@pytest.mark.parametrize("method", METHODS, ids=str)
+@pytest.mark.parametrize("layout", PORTABLE_LAYOUTS)
+def test_each_method_puts_the_heads_end_to_end(stack, monkeypatch, method, layout):
+    force(monkeypatch, method)
+    check_portable_round_trip(stack, layout, torch.Tensor.cuda)
 
 
 def test_two_replicas_of_two_ranks_share_one_gpu(folder, monkeypatch):
@@ -99,7 +106,7 @@ def test_transfers_leave_a_graph_capture_intact(engine):
 def test_callbacks_fire_while_a_thread_holds_the_gil(stack):
     stack.callback(sys.setswitchinterval, sys.getswitchinterval())
     sys.setswitchinterval(2 * WAIT)  # so that nobody can make this thread give it up
-    completions, stream = Completions(), CudaStream(Gpu(cuda.DRIVER, 0), Memory([(0, 1, 1)], 1, 0, 1), 1, 0)
+    completions, stream = Completions(), CudaStream(Gpu(cuda.DRIVER, 0), Memory([(0, 1, 1, 1, 0, 0)], 1, 1, 0, 1), 1, 0)
     keep_gil, deadline = ctypes.PyDLL(None).usleep, time.monotonic() + WAIT
     for _ in range(100):
         stream.launch(completions, "kind", b"")

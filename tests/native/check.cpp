@@ -8,7 +8,7 @@
 
 using namespace kvferry;
 
-// Stores three blocks of two fragments each, and loads them into the other three.
+// Stores three blocks of two rows each, and loads them into the other three.
 static bool round_trips(const std::string& instruction_set, uint64_t size) {
     std::vector<unsigned char> device(12 * size), pool(6 * size + 1);
     std::generate(device.begin(), device.end(), std::mt19937(size));
@@ -17,9 +17,9 @@ static bool round_trips(const std::string& instruction_set, uint64_t size) {
         std::copy_n(&expected[plane], 3 * size, &expected[plane + 3 * size]);
 
     const auto address = reinterpret_cast<uint64_t>(device.data());
-    const std::vector<Memory::FragmentSpec> fragment_specs{{address, size, size}, {address + 6 * size, size, size}};
+    const std::vector<Memory::FragmentSpec> fragment_specs{{address, size, size, 2, 6 * size, 0}};
     const auto memory =
-        std::make_shared<Memory>(fragment_specs, 6, reinterpret_cast<uint64_t>(pool.data()), pool.size());
+        std::make_shared<Memory>(fragment_specs, 1, 6, reinterpret_cast<uint64_t>(pool.data()), pool.size());
     const std::vector<int64_t> pages{int64_t(4 * size), 0, int64_t(2 * size)};
     CpuStream stream(std::make_shared<CopyThreadPool>(2, copy_function(instruction_set)));
     stream.copy(Copy(memory, {0, 1, 2}, pages, 1, true));

@@ -33,7 +33,7 @@ def dispatcher():
 
 def big_copy():
     source, pool = torch.ones(32 << 20, dtype=torch.uint8), torch.zeros(32 << 20, dtype=torch.uint8)
-    memory = Memory([(source.data_ptr(), 0, len(source))], 1, pool.data_ptr(), len(pool))
+    memory = Memory([(source.data_ptr(), 0, len(source), 1, 0, 0)], 1, 1, pool.data_ptr(), len(pool))
     return Copy(memory, bytes(array("q", [0])), bytes(array("q", [0])), 0, True), source, pool
 
 

@@ -5,11 +5,12 @@ from contextlib import closing
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from kvferry._native import Copy, CopyThreadPool, CpuStream, Memory, instruction_sets
-from kvferry.device.layout import Layout
+from kvferry._native import Copy, CopyThreadPool, CpuStream, instruction_sets
+from kvferry.device.layout import HeadSplit, Layout
+from kvferry.protocol.replica import KVSpec
 
 DTYPES = [torch.uint8, torch.float8_e4m3fn, torch.bfloat16, torch.float32, torch.float64, torch.complex128]
 AS_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -29,7 +30,7 @@ def packed(ids):
 
 
 def copy(layout, pool, blocks, pages, to_host, instruction_set="portable", shard_offset=0):
-    memory = Memory(layout.fragments, layout.geometry.blocks, pool.data_ptr(), len(pool))
+    memory = layout.memory(pool.data_ptr(), len(pool))
     with closing(CpuStream(CopyThreadPool(2, instruction_set))) as stream:
         stream.copy(Copy(memory, packed(blocks), packed(pages), shard_offset, to_host))
 
@@ -77,6 +78,53 @@ def test_a_store_and_a_load_move_the_blocks_and_nothing_else(instruction_set, la
     copy(Layout(target, block_dim), pool, targets, pages, False, instruction_set, offset)
     assert torch.equal(found, expected)
     assert torch.equal(pool[untouched], noise(len(pool))[untouched])
+
+
+@pytest.mark.parametrize("instruction_set", instruction_sets())
+@settings(max_examples=60)
+@given(layouts(), st.data())
+def test_a_portable_page_is_the_heads_end_to_end_however_ranks_divide_them(instruction_set, layout, data):
+    make, block_dim = layout
+    (_, source), (found, target), (expected, model) = make(1), make(2), make(2)
+    assume(source[0].dim() > 1)
+    heads_dim = data.draw(st.sampled_from([dim for dim in range(source[0].dim()) if dim != block_dim]))
+    heads = source[0].shape[heads_dim]
+    sizes = st.sampled_from([tp for tp in range(1, 12) if heads % tp == 0])
+    inside = sorted(set(range(source[0].dim())) - {block_dim, heads_dim}, key=source[0].stride, reverse=True)
+    by_head = torch.stack([layer.permute(block_dim, heads_dim, *inside)[5] for layer in source], 1).contiguous()
+    page = torch.zeros(by_head.nbytes, dtype=torch.uint8)
+
+    namespaces = set()
+    for layers, block, to_host in (source, 5, True), (target, 2, False):
+        spec = KVSpec("model", data.draw(sizes), 1, False)
+        for rank in range(spec.tp_size):
+            own = [layer.chunk(spec.tp_size, heads_dim)[rank] for layer in layers]
+            shard = Layout(own, block_dim, HeadSplit(spec, heads_dim))
+            copy(shard, page, [block], [0], to_host, instruction_set, spec.shard_offset(shard.geometry, rank))
+            namespaces.add(spec.namespace(shard.geometry))
+    assert len(namespaces) == 1
+    assert torch.equal(page, by_head.flatten().view(torch.uint8))
+    for layer, original in zip(model, source, strict=True):
+        bits(layer).select(block_dim, 2).copy_(bits(original).select(block_dim, 5))
+    assert torch.equal(found, expected)
+
+
+@pytest.mark.parametrize("instruction_set", instruction_sets())
+@pytest.mark.parametrize("heads_first", [False, True])
+@pytest.mark.parametrize("width", [100, 512])
+def test_a_portable_copy_shared_between_threads_is_whole(instruction_set, heads_first, width):
+    def make(seed):
+        raw = noise(2 * 500 * 3 * 7 * width, seed)
+        return raw.view(2, 500, 3, 7, width) if heads_first else raw.view(2, 500, 7, 3, width).transpose(2, 3)
+
+    layers, loaded, split = make(0), make(1), HeadSplit(KVSpec("model", 1, 7, False), 1)
+    blocks = torch.randperm(500, generator=torch.Generator().manual_seed(0))
+    pool = torch.zeros(layers.numel(), dtype=torch.uint8)
+    pages = range(0, len(pool), len(pool) // 500)
+    copy(Layout(list(layers), 0, split), pool, blocks.tolist(), pages, True, instruction_set)
+    assert torch.equal(pool, layers[:, blocks].movedim(0, 2).flatten())
+    copy(Layout(list(loaded), 0, split), pool, blocks.tolist(), pages, False, instruction_set)
+    assert torch.equal(loaded, layers)
 
 
 @pytest.mark.parametrize("instruction_set", instruction_sets())

@@ -95,6 +95,8 @@ class ReplicaGroup(Group):
 
     def set_geometry(self, rank: int, geometry: Geometry) -> None:
         """Take a joining rank's geometry, which must be that of any rank that is already here."""
+        if (shards := geometry.portable_shards) and (shards < 0 or self.spec.tp_size % shards):
+            raise BadRequest(f"the {self.spec.tp_size} ranks of {self.label} cannot hold {shards} shards of a page")
         if self.ranks and geometry != self.geometry:
             raise BadRequest(
                 f"the ranks of {self.label} disagree on geometry: rank {rank} has {geometry} "

@@ -66,7 +66,7 @@ class CopyEngine:
         self._layout, self._pool = layout, pool  # The streams use their memory through raw pointers.
         self._shard_offset = shard_offset
         self._report = report
-        self._memory = Memory(list(layout.fragments), layout.geometry.blocks, pool.address, pool.size)
+        self._memory = layout.memory(pool.address, pool.size)
         self._still_ok: dict[int, bool] = {}  # For each unfinished task. False once it has failed or is cancelled.
         self._changed = threading.Condition()
         self._dispatcher = Dispatcher()

@@ -56,18 +56,21 @@ def choose_methods(gpu: Gpu, fragments: Sequence[Fragment], methods: Sequence[Me
 
 def _scratch_layout(fragments: Sequence[Fragment]) -> tuple[list[Fragment], int]:
     """The first fragments, laid out from address 0 with their sizes and alignment, and how many blocks fit."""
-    sizes: list[int] = []
-    room = _SCRATCH_SIZE // 2
-    for fragment in fragments[: _MAX_SPANS // 2]:
-        if room:
-            sizes.append(min(fragment.size, room))
-            room -= sizes[-1]
-    blocks = min(_SCRATCH_SIZE // sum(sizes), _MAX_SPANS // len(sizes))
+    kept: list[Fragment] = []
+    room, spans = _SCRATCH_SIZE // 2, _MAX_SPANS // 2
+    for fragment in fragments:
+        if room and spans:
+            row_size = min(fragment.row_size, room)
+            kept.append(fragment._replace(row_size=row_size, rows=min(fragment.rows, room // row_size, spans)))
+            room, spans = room - kept[-1].size, spans - kept[-1].rows
+    blocks = min(_SCRATCH_SIZE // sum(one.size for one in kept), _MAX_SPANS // sum(one.rows for one in kept))
     laid_out, end = [], 0
-    for fragment, size in zip(fragments, sizes, strict=False):
-        stride = size + (fragment.block_stride - size) % 16
-        laid_out.append(Fragment(end + (fragment.address - end) % _ALIGNMENT, stride, size))
-        end = laid_out[-1].address + blocks * stride
+    for address, block_stride, row_size, rows, row_stride, _ in kept:
+        # Each row of all the blocks has a region to itself, so that DMA cannot merge rows that are really apart.
+        block_stride = row_size + (block_stride - row_size) % 16
+        row_stride = blocks * block_stride + (row_stride - blocks * block_stride) % 16
+        laid_out.append(Fragment(end + (address - end) % _ALIGNMENT, block_stride, row_size, rows, row_stride))
+        end = laid_out[-1].address + rows * row_stride
     return laid_out, blocks
 
 
@@ -88,10 +91,11 @@ class _Scratch:
 
         gpu.pin(host.ctypes.data, host.size)
         stack.callback(lambda: gpu.unpin(host.ctypes.data))
-        base = gpu.allocate(scratch_fragments[-1].address + blocks * scratch_fragments[-1].block_stride)
+        last = scratch_fragments[-1]
+        base = gpu.allocate(last.address + last.rows * last.row_stride)
         stack.callback(gpu.free, base)
-        placed = [(base + fragment.address, fragment.block_stride, fragment.size) for fragment in scratch_fragments]
-        self._memory = Memory(placed, blocks, host.ctypes.data, host.size)
+        placed = [fragment._replace(address=base + fragment.address) for fragment in scratch_fragments]
+        self._memory = Memory(placed, 1, blocks, host.ctypes.data, host.size)
         self._stream = stack.enter_context(closing(CudaStream(gpu, self._memory, host.size, BUFFER_SIZE * staged)))
 
     def check_and_time(self, method: Method, to_host: bool) -> float:

@@ -8,15 +8,20 @@ import msgspec
 from kvferry.protocol.ranks import check_group
 
 _NAMESPACE_VERSION = 1
-_ALIGNMENT = 64  # Shards start on cache lines, so that two ranks never write to the same one.
+_ALIGNMENT = 64  # Pages start on cache lines. So do shards, except in a portable page, which has no gaps.
 
 
 class Geometry(msgspec.Struct, frozen=True):
-    """One rank's KV memory. Two ranks can exchange a block's bytes exactly when their `layout`s are equal."""
+    """One rank's KV memory. Two ranks can exchange a block's bytes exactly when their `layout`s are equal.
+
+    A portable page does not depend on the tensor-parallel size. It holds the model's KV heads end to end, each once,
+    and its `layout` describes all of them. Any other page holds a shard for each rank, which `layout` describes.
+    """
 
     layout: str
     shard_size: int  # The bytes that this rank holds of one block.
     blocks: int
+    portable_shards: int = 0  # How many shards of this size a portable page has. It is 0 for any other page.
 
     def __str__(self) -> str:
         return f"{self.blocks} blocks of {self.layout}"
@@ -67,15 +72,27 @@ class KVSpec(msgspec.Struct, frozen=True):
 
     def namespace(self, geometry: Geometry) -> bytes:
         """Equal for two replicas exactly when each can use what the other stores."""
-        fields = {"version": _NAMESPACE_VERSION, "terms": self, "layout": geometry.layout}
+        terms = {"model": self.model, "block_tokens": self.block_tokens} if geometry.portable_shards else self
+        fields = {"version": _NAMESPACE_VERSION, "terms": terms, "layout": geometry.layout}
         return hashlib.sha256(msgspec.json.encode(fields)).digest()
+
+    def ranks_per_shard(self, geometry: Geometry) -> int:
+        """How many consecutive ranks hold the same KV."""
+        return self.tp_size // (geometry.portable_shards or (1 if self.replicated else self.tp_size))
 
     def shard_offset(self, geometry: Geometry, tp_rank: int) -> int:
         """Where a rank's shard starts in a page."""
-        return 0 if self.replicated else tp_rank * _aligned(geometry.shard_size)
+        spacing = geometry.shard_size if geometry.portable_shards else _aligned(geometry.shard_size)
+        return tp_rank // self.ranks_per_shard(geometry) * spacing
 
     def page_size(self, geometry: Geometry) -> int:
-        return self.shard_offset(geometry, self.tp_size - 1) + _aligned(geometry.shard_size)
+        return _aligned(self.shard_offset(geometry, self.tp_size - 1) + geometry.shard_size)
+
+    def blocks_to_store(self, geometry: Geometry, tp_rank: int, count: int) -> range:
+        """Which of a store's `count` blocks a rank copies. Ranks that hold the same KV divide the blocks among them."""
+        ranks = self.ranks_per_shard(geometry)
+        turn = tp_rank % ranks
+        return range(count * turn // ranks, count * (turn + 1) // ranks)
 
 
 def _aligned(size: int) -> int:

@@ -13,7 +13,7 @@ from functools import partial
 import numpy
 import torch
 
-from kvferry._native import Completions, Copy, CudaStream, Gpu, Memory
+from kvferry._native import Completions, Copy, CudaStream, Gpu
 from kvferry.cli.benchmarks import Measurement, median_time, private_coordinator, timed
 from kvferry.cli.launcher.synthetic import SyntheticKv
 from kvferry.client.client import Client
@@ -107,7 +107,7 @@ class _ReferenceCopies:
     def time_batched(self, gpu_replica: _GpuReplica, to_host: bool) -> float | None:
         """Seconds for `cuMemcpyBatchAsync` to move the replica's source fragments; None if the driver lacks it."""
         layout, done = Layout(gpu_replica.kv.tensors, gpu_replica.kv.block_dim), Completions()
-        memory = Memory(list(layout.fragments), layout.geometry.blocks, self._host.data_ptr(), _SIZE)
+        memory = layout.memory(self._host.data_ptr(), _SIZE)
         blocks = numpy.array(gpu_replica.sources, numpy.int64).tobytes()
         pages = numpy.arange(0, _SIZE, layout.geometry.shard_size, dtype=numpy.int64).tobytes()
         with (
