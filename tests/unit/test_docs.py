@@ -9,7 +9,7 @@ from kvferry import Config
 from kvferry.config import key_types
 from support import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def examples(language, *pages):
@@ -41,5 +41,18 @@ def test_the_configuration_page_has_every_key_with_its_default():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_architecture_page_names_files_and_functions_that_exist():
+    places = re.findall(r"`((?!tests/)[\w/]+\.py)`(?: `([\w.]+)`)?", (ROOT / "docs/architecture.md").read_text())
+    assert len(places) > 20
+    for path, name in places:
+        source = (ROOT / "coordinator/kvferry" / path).read_text()
+        for part in filter(None, name.split(".")):
+            assert re.search(rf"(class|def) {part}\b", source), f"{path} has no {name}"
