@@ -1,4 +1,4 @@
-"""Blocks that missed the remote tier are sent with the next store of their prompt, unless a clear forbids it."""
+"""Blocks that missed the remote tier are sent with a flush or their prompt's next store, unless a clear forbids it."""
 
 import pytest
 
@@ -50,3 +50,15 @@ def test_a_prefix_from_before_another_hosts_clear_is_not_sent_again(hosts):
     first.store(keys)
     first.coordinator.flush()
     assert second.load(keys) == 0
+
+
+def test_a_flush_after_an_outage_sends_what_was_stored_during_it(hosts):
+    server, first, second = hosts
+    server.kill()
+    await_remote([first], available=False)
+    keys = first.keys(1, 12)
+    assert [first.store(keys[at : at + 1]) for at in range(12)] == [1] * 12
+    server.start()
+    await_remote([first, second], available=True)
+    first.coordinator.flush()
+    assert second.load(keys) == 12

@@ -229,6 +229,7 @@ class AdminSession:
     def __init__(self, core: Core) -> None:
         self._core = core
         self._operations: list[Operation] = []
+        self._flushes: list[Request] = []
 
     def pause(self, request: Request, model: str | None, timeout: float) -> None:
         self._start(Pause(self._core.transfer_context, self._core.replicas, request, model, timeout))
@@ -242,18 +243,16 @@ class AdminSession:
         self._start(clear)
 
     def flush(self, request: Request, timeout: float) -> None:
-        def flushed(error: Exception | None) -> None:
-            if error:
-                request.fail(Unavailable(f"could not flush: {error}"))
-            request.reply()
-
-        self._core.tiers.flush(flushed)
+        self._flushes = [*(earlier for earlier in self._flushes if not earlier.answered), request]
+        self._core.tiers.flush(request)
         late = TimedOut(f"could not flush in {timeout:g} s; the lower tiers are still writing")
         request.expire_after(self._core.timers, timeout, partial(request.fail, late))
 
     def close(self, *, orderly: bool) -> None:
         for operation in self._operations:
             operation.end(Unavailable("the operator left"))
+        for request in self._flushes:
+            request.fail(Unavailable("the operator left"))
 
     def _start(self, operation: Operation) -> None:
         self._operations = [*(earlier for earlier in self._operations if earlier.phase is not Phase.DONE), operation]

@@ -9,11 +9,12 @@ from kvferry.core.host_pool import HostPool
 from kvferry.core.index.index import WriteReservation
 from kvferry.core.index.misses import Misses
 from kvferry.core.index.runs import NamespaceIndex, Run
-from kvferry.core.requests import Countdown
-from kvferry.core.tier import Counted, Flushed, Tier
+from kvferry.core.requests import Countdown, Request
+from kvferry.core.tier import Counted, Tier
 from kvferry.core.tier_operations import IO_TIMEOUT, TierOperations
 from kvferry.core.timers import TimerQueue
 from kvferry.core.write_behind import WriteQueue
+from kvferry.errors import Unavailable
 from kvferry.protocol.keys import KEY_SIZE, Keys
 
 _COUNT_TIMEOUT = 0.6  # A client waits one second for a lookup.
@@ -27,6 +28,7 @@ class TierManager:
         self.runs_being_read: set[Run] = set()  # The pending runs that a tier is filling.
         self._host, self._index = host, host.index
         self._counters, self._misses = counters, misses
+        self._unreported: Exception | None = None
         self._operations = {tier: TierOperations(timers, tier) for tier in tiers}
         self._queues = {tier: WriteQueue(timers, host, tier, self._operations[tier], counters) for tier in tiers}
 
@@ -131,10 +133,22 @@ class TierManager:
         for queue in self._queues.values():
             queue.shed()
 
-    def flush(self, then: Flushed) -> None:
-        """Report when every store that has finished is durable in every tier, or why one is not."""
+    def flush(self, request: Request) -> None:
+        """Answer when every store that has finished is durable in every tier, or say why one is not.
+
+        A tier reports a lost write only once. So if the caller has stopped waiting, the next flush gets the error.
+        """
         errors: list[Exception] = []
-        flushes = Countdown(lambda: then(errors[0] if errors else None))
+
+        def answer() -> None:
+            error, self._unreported = next(iter(errors), self._unreported), None
+            if request.answered:
+                self._unreported = error
+            elif error:
+                request.fail(Unavailable(f"could not flush: {error}"))
+            request.reply()
+
+        flushes = Countdown(answer)
 
         def flushed(done: Callable[[], object], error: Exception | None) -> None:
             errors.extend([error] if error else [])

@@ -1,9 +1,10 @@
 """The queue of stored blocks that one lower tier has yet to take.
 
     queued ── the tier has a free writer ──▶ writing ──▶ written
-       └── the tier is unavailable, or transfers need the pages ──▶ shed
+      ▲ └── the tier is unavailable, or transfers need the pages ──▶ shed ── evicted from the pool ──▶ lost
+      └─────────────────────────────── a flush ───────────────────────┘
 
-The pages stay pinned in the host pool all the while.
+The pages stay pinned in the host pool while they are queued or being written.
 """
 
 from collections import Counter, OrderedDict, deque
@@ -24,6 +25,9 @@ from kvferry.protocol.keys import Keys
 _CHUNK_SIZE = 8 << 20
 _MAX_CHUNK_BLOCKS = 512
 _REMEMBERED_KEYS = 1 << 16
+_REMEMBERED_SHEDS = 1 << 14
+
+_Shed = dict[tuple[NamespaceIndex, bytes], int]  # Stretches of blocks, each by its last key, with its length.
 
 
 def chunk_blocks(namespace: NamespaceIndex) -> int:
@@ -54,7 +58,10 @@ class WriteQueue:
         self._sequence = 0
         self._unfinished: OrderedDict[_Job, None] = OrderedDict()
         self._flushes: deque[tuple[int, Flushed]] = deque()  # Each waits for the jobs up to a sequence number.
-        self._shed_since_flush = 0  # Blocks shed for room. An outage is reported while it lasts, and not afterwards.
+        self._shed: _Shed = {}  # Since the last flush began.
+        self._to_resend: _Shed = {}  # Flushes wait for these, which are written one at a time so as to pin little.
+        self._resending = False
+        self._lost_blocks = 0  # Shed blocks that cannot be sent any more, and that no flush has reported.
         # For a tier that is not indexed: keys that it has been given, together with all the blocks before them.
         self._sent: OrderedDict[bytes, None] = OrderedDict()
         self._sent_generation = tier.generation
@@ -74,22 +81,8 @@ class WriteQueue:
 
         They may have missed it during an outage. The tier is asked once, and is then trusted until something fails.
         """
-        if not self._tier.available or self.note_sent(namespace, key):
-            return
-        packed, stored_at = self._host.index.prefix(namespace, key)
-        if not packed:
-            return
-        pin = ReadPin(namespace)
-        pages = self._host.index.pin_more(pin, packed)
-        job = self._new_job(namespace, Keys(packed), pages, stored_at, partial(self._host.release, pin))
-
-        def counted(present: int) -> None:
-            job.started = present
-            self._queued.append(job)
-            self._start_writes()
-
-        ended = self._operations.watch(IO_TIMEOUT, counted, self._start_writes, partial(self._drop, job))
-        self._tier.count(namespace, packed, ended)
+        if self._tier.available and not self.note_sent(namespace, key):
+            self._send_prefix(namespace, key)
 
     def note_sent(self, namespace: NamespaceIndex, key: bytes) -> bool:
         """Note that the tier has been given `key` and all before it. Returns whether that was already known."""
@@ -112,7 +105,49 @@ class WriteQueue:
     def flush(self, then: Flushed) -> None:
         """Report when all that has been added so far is durable, or why it is not."""
         self._flushes.append((self._sequence, then))
+        if self._tier.available:
+            self._to_resend |= self._shed
+            self._shed.clear()
         self._answer_flushes()
+
+    def _send_prefix(self, namespace: NamespaceIndex, key: bytes, then: Action = lambda: None) -> int:
+        """Write what the tier lacks of the blocks up to `key`, and call `then`. Returns how many the pool has."""
+        packed, stored_at = self._host.index.prefix(namespace, key)
+        if not packed:
+            self._timers.soon(then)
+            return 0
+        pin = ReadPin(namespace)
+        pages = self._host.index.pin_more(pin, packed)
+
+        def ended() -> None:
+            self._host.release(pin)
+            then()
+
+        job = self._new_job(namespace, Keys(packed), pages, stored_at, ended)
+
+        def counted(present: int) -> None:
+            job.started = present
+            self._queued.append(job)
+            self._start_writes()
+
+        if self._tier.indexed:
+            counted(self._tier.holds(namespace, packed))
+        else:
+            watched = self._operations.watch(IO_TIMEOUT, counted, self._start_writes, partial(self._drop, job))
+            self._tier.count(namespace, packed, watched)
+        return len(pages)
+
+    def _resend_next(self) -> None:
+        def resent() -> None:
+            self._resending = False
+            self._timers.soon(self._answer_flushes)
+
+        (namespace, key), blocks = self._to_resend.popitem()
+        self._resending = True
+        if namespace.cleared:
+            resent()
+        else:
+            self._lost_blocks += max(blocks - self._send_prefix(namespace, key, resent), 0)
 
     def _new_job(self, namespace: NamespaceIndex, keys: Keys, pages: Pages, stored_at: float, then: Action) -> _Job:
         self._sequence += 1
@@ -158,9 +193,17 @@ class WriteQueue:
         assert job.chunks
         if (skipped := len(job.pages) - job.started) > 0 and not job.namespace.cleared and not job.failed:
             self._counters[f"{self._tier.name}_shed_blocks"] += skipped
-            self._shed_since_flush += skipped * self._tier.available
+            self._remember_shed(job.namespace, job.keys[job.started :])
             self._sent.clear()
         job.chunks.done()
+
+    def _remember_shed(self, namespace: NamespaceIndex, keys: Keys) -> None:
+        """A prompt that is stored a block at a time makes one stretch."""
+        blocks = len(keys) + self._shed.pop((namespace, keys.parent), 0)
+        if len(self._shed) + len(self._to_resend) < _REMEMBERED_SHEDS:
+            self._shed[namespace, keys[-1]] = max(blocks, self._shed.get((namespace, keys[-1]), 0))
+        else:
+            self._lost_blocks += blocks
 
     def _end_job(self, job: _Job, then: Action) -> None:
         del self._unfinished[job]
@@ -171,18 +214,22 @@ class WriteQueue:
 
     def _answer_flushes(self) -> None:
         tier = self._tier
+        if self._flushes and tier.available and (self._resending or self._to_resend):
+            if not self._resending:
+                self._resend_next()
+            return
         oldest = next(iter(self._unfinished)).sequence if self._unfinished else self._sequence + 1
         error = None
         while self._flushes and (self._flushes[0][0] < oldest or not tier.available):
             _, then = self._flushes.popleft()
             if not tier.available:
                 error = Unavailable(f"the {tier.name} tier is unavailable: {tier.problem or 'the log says why'}")
-            elif self._shed_since_flush:
+            elif missing := self._lost_blocks + sum(self._shed.values()):
+                self._lost_blocks = 0
                 error = Unavailable(
-                    f"{self._shed_since_flush} blocks that were stored since the last flush never reached the "
-                    f"{tier.name} tier, which was too slow to keep up"
+                    f"{missing} blocks that were stored since the last flush never reached the "
+                    f"{tier.name} tier, which was unavailable or too slow to keep up"
                 )
-            self._shed_since_flush = 0
             if error:
                 self._timers.soon(partial(then, error))
             else:
