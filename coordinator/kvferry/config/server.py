@@ -7,8 +7,8 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, field
 
-from kvferry.config.environment import read_secret
 from kvferry.core.index.policy import DEFAULT_POLICY, POLICIES
+from kvferry.environment import read_secret
 from kvferry.errors import ConfigError
 from kvferry.units import Size
 

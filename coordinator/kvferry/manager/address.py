@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvferry.config.environment import read_secret
+from kvferry.environment import read_secret
 from kvferry.errors import ConfigError
 
 _TCP = re.compile(r"(?:tcp://)?(?:\[([0-9a-fA-F:]+)\]|([\w.-]+)):(\d{1,5})")
