@@ -52,6 +52,8 @@ class CopyHarness:
     def __init__(self, stack, tensors, pool_size=1 << 20, split=None):
         fd = create_pool(pool_size)
         self.pool = stack.enter_context(closing(PoolMapping(fd)))
+        self.pool.reserve(fd, 0, pool_size)
+        self.pool.populate()
         os.close(fd)
         layout = Layout(tensors, 1, split)
         self.shard_size = layout.geometry.shard_size

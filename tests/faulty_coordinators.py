@@ -5,6 +5,7 @@ import threading
 from kvferry.core.handoffs import HandoffTable
 from kvferry.core.index.index import Index
 from kvferry.server.main import serve_parent
+from kvferry.tiers.disk import DiskTier
 
 
 def _broken(*_):
@@ -30,4 +31,9 @@ def fail_to_start_threads(parent):
         start(thread)
 
     threading.Thread.start = start_or_fail
+    serve_parent(parent)
+
+
+def never_write_to_disk(parent):
+    DiskTier.write = lambda *_: None
     serve_parent(parent)

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from kvferry.buffers.reader import read_buffer as read_buffer
     from kvferry.buffers.segment import BufferHandle as BufferHandle
     from kvferry.client.admin import Admin as Admin
+    from kvferry.client.autostart import ensure_coordinator as ensure_coordinator
     from kvferry.client.client import Client as Client
     from kvferry.client.coordinator import Coordinator as Coordinator
-    from kvferry.client.coordinator import ensure_coordinator as ensure_coordinator
     from kvferry.client.group import Group as Group
     from kvferry.client.handoff import Handoff as Handoff
     from kvferry.client.handoff import Ticket as Ticket
@@ -69,7 +69,7 @@ _HOMES = {
     "UnknownModel": "errors",
     "Worker": "client.worker",
     "borrow_buffer": "buffers.reader",
-    "ensure_coordinator": "client.coordinator",
+    "ensure_coordinator": "client.autostart",
     "read_buffer": "buffers.reader",
 }
 __all__ = list(_HOMES)

@@ -9,8 +9,20 @@ class TimedOut(Unavailable, TimeoutError):
     """A wait reached its deadline. The message names who was waited for."""
 
 
+class NoCoordinator(TimedOut):
+    """Nothing listens at the address. A coordinator that is starting, or has stalled, gives a plain `TimedOut`."""
+
+
 class Refused(Unavailable):
     """The coordinator is up but does not accept this connection, so trying again will not help."""
+
+
+class OtherProtocol(Refused):
+    """The coordinator is of a release that this one cannot work with."""
+
+
+class BeingReplaced(Unavailable):
+    """The coordinator is handing over to a successor, and did nothing. The successor will take the same call."""
 
 
 class Overloaded(RuntimeError):

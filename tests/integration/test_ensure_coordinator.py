@@ -1,13 +1,19 @@
 import logging
+import os
+import shutil
+import signal
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import psutil
 import pytest
 
 import kvferry
-from support import WAIT, Engine, eventually
+from kvferry.cli.launcher.synthetic import SyntheticKv
+from support import SMALL, WAIT, Engine, cli, eventually, prompt
 
 STARTER = """
 import logging, multiprocessing, psutil, kvferry
@@ -67,3 +73,122 @@ def test_it_stays_warm_for_a_restarted_engine_and_ends_when_nobody_returns():
 def test_a_pool_that_cannot_be_reserved_is_the_starters_error():
     with pytest.raises(kvferry.ConfigError, match=r"lower host\.size"):
         kvferry.ensure_coordinator(kvferry.Config.load(None, {"host.size": "900TiB"}))
+
+
+def config_with(settings=None):
+    return kvferry.Config.load(None, {"host.size": "8MiB"} | (settings or {}))
+
+
+def pid_of_coordinator():
+    with suppress(kvferry.Unavailable):
+        return kvferry.Admin().status().pid
+
+
+def kill_and_await_successor():
+    killed = pid_of_coordinator()
+    os.kill(killed, signal.SIGKILL)
+    eventually(lambda: pid_of_coordinator() not in (None, killed))
+
+
+def stays_absent():
+    """An engine that means to start a coordinator does so at its first attempt to rejoin."""
+    time.sleep(1)
+    return pid_of_coordinator() is None
+
+
+def test_engines_start_a_crashed_coordinator_again_once_between_them(stack, caplog):
+    address = kvferry.ensure_coordinator(config_with())
+    engines = [Engine(stack, address, tp=2, dp_rank=number) for number in range(2)]
+    keys = engines[0].keys(1, 4)
+    engines[0].store(keys)
+    for _ in range(2):
+        kill_and_await_successor()
+        engines[1].client.wait_until_serving(WAIT)
+        assert engines[1].load(keys) == 4
+    eventually(lambda: caplog.text.count("started one again") == 2)
+    assert kvferry.Admin().status().counters["crashes"] == 2
+
+
+def test_restarts_back_off_while_they_fail(stack, folder, caplog):
+    address = kvferry.ensure_coordinator(config_with({"disk.path": folder / "disk", "disk.size": "1MiB"}))
+    engine = Engine(stack, address)
+    engine.store(engine.keys(1, 4))
+    (folder / "disk" / "kvferry-v999-1of1.data").touch()
+    os.kill(pid_of_coordinator(), signal.SIGKILL)
+
+    def failures():
+        return [record.created for record in caplog.records if "cannot start the coordinator again" in record.message]
+
+    eventually(lambda: len(failures()) >= 4)
+    assert failures()[3] - failures()[2] >= 0.4
+    (folder / "disk" / "kvferry-v999-1of1.data").unlink()
+    engine.client.wait_until_serving(WAIT)
+    assert kvferry.Admin().status().blocks == 4
+
+
+def test_a_restart_keeps_the_settings_of_a_replacement(stack):
+    engine = Engine(stack, kvferry.ensure_coordinator(config_with()))
+    command = [sys.executable, "-m", "kvferry", "serve", "--replace", "--set=host.size=16MiB"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as replacement:
+        replacement.stdout.readline()
+        engine.client.wait_until_serving(WAIT)
+        kill_and_await_successor()
+    assert kvferry.Admin().status().settings["host.size"] == "16 MiB"
+
+
+def test_a_restart_makes_a_deleted_socket_folder_again(stack):
+    address = kvferry.ensure_coordinator(config_with())
+    engine, process = Engine(stack, address), psutil.Process(pid_of_coordinator())
+    process.suspend()
+    shutil.rmtree(Path(address).parent)
+    process.kill()
+    eventually(lambda: pid_of_coordinator() not in (None, process.pid))
+    engine.client.wait_until_serving(WAIT)
+    assert engine.store(engine.keys(1, 4)) == 4
+
+
+def test_engines_leave_a_coordinator_that_was_stopped(stack):
+    Engine(stack, kvferry.ensure_coordinator(config_with()))
+    assert cli("stop").returncode == 0
+    assert stays_absent()
+
+
+def test_engines_leave_a_coordinator_that_they_only_joined_to_its_own_starter(coordinator, stack):
+    Engine(stack, kvferry.ensure_coordinator())
+    os.kill(coordinator.pid, signal.SIGKILL)
+    assert stays_absent()
+
+
+def test_without_autostart_an_engine_misses_until_a_coordinator_is_there(stack, start):
+    address = kvferry.ensure_coordinator(config_with({"coordinator.autostart": False}))
+    replica, kv = kvferry.Replica(address, SMALL.name, block_tokens=4), SyntheticKv(SMALL, 1, 0, 8)
+    stack.enter_context(kvferry.Worker(replica, 0, kv.tensors, kv.block_dim, required=False))
+    client = stack.enter_context(kvferry.Client(replica, required=False))
+    client.set_identity({"weights": "first"})
+    assert stays_absent()
+    assert (client.connected, client.lookup([bytes(16)])) == (False, 0)
+    assert isinstance(client.load([bytes(16)], [0]).exception(), kvferry.Unavailable)
+    with pytest.raises(kvferry.Unavailable):
+        client.keys(prompt(1, 4))
+    start()
+    eventually(lambda: client.connected)
+    assert client.store(client.keys(prompt(1, 4)), range(4)).result(WAIT) == 4
+
+
+def test_a_coordinator_that_refuses_is_no_error_unless_it_is_required(start, stack):
+    coordinator = start({"coordinator.key": "one"})
+    with pytest.raises(kvferry.Refused):
+        kvferry.ensure_coordinator(config_with({"coordinator.key": "another"}))
+    address = kvferry.ensure_coordinator(config_with({"coordinator.key": "another"}), required=False)
+    with kvferry.Client(kvferry.Replica(address, "model", key="another"), required=False) as client:
+        assert not client.connected
+    assert "processes that have another key are refused" in coordinator.status().problems[0]
+
+
+def test_settings_that_differ_from_the_running_coordinators_are_named(start, caplog):
+    start({"handoff.capacity": 7})
+    kvferry.ensure_coordinator(config_with())
+    assert not caplog.text
+    kvferry.ensure_coordinator(config_with({"host.size": "9MiB", "remote.url": "redis://:hunter2@127.0.0.1:1"}))
+    assert "host.size is 8 MiB, not 9 MiB; remote.url is unset, not (a secret); to change them" in caplog.text
+    assert "hunter2" not in caplog.text

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import kvferry
+from kvferry.manager.admission import MAX_CONNECTIONS
 from kvferry.manager.link import Link
-from kvferry.manager.manager import MAX_CONNECTIONS
 from support import PAGE, WAIT, Engine, at_rest, eventually
 
 

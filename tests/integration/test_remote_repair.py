@@ -62,3 +62,12 @@ def test_a_flush_after_an_outage_sends_what_was_stored_during_it(hosts):
     await_remote([first, second], available=True)
     first.coordinator.flush()
     assert second.load(keys) == 12
+
+
+@pytest.mark.parametrize("end", [8, 12], ids=["to its end", "and further"])
+def test_a_prefix_that_is_stored_after_what_follows_it_is_sent_too(hosts, end):
+    _, first, second = hosts
+    keys = first.keys(1, end)
+    assert (first.store(keys[4:8]), first.store(keys)) == (4, end)
+    first.coordinator.flush()
+    assert second.load(keys) == end

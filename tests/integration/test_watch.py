@@ -77,7 +77,8 @@ def test_status_says_what_hit_and_why_the_rest_missed(start, stack, shown):
     assert period["calls"] == {"lookup": 4, "load": 1, "store": 3}
     assert period["gb_per_s"]["store"] * period["seconds"] * 1e9 == pytest.approx(24 * PAGE)
     page = shown("status")
-    for line in "No problems", "0 small 0 0-1 alive 0 0", r"Hit rate \S+ 25.0%", r" evicted \d 1", "Load p50/p90/p99":
+    replica = "0 small [0-9a-f]{12} 0 0-1 alive 0 0"
+    for line in "No problems", replica, r"Hit rate \S+ 25.0%", r" evicted \d 1", "Load p50/p90/p99":
         assert re.search(f"^{line}", page, re.MULTILINE), page
     assert "staging" not in page
 

@@ -17,10 +17,11 @@ from kvferry.client.group import Group
 from kvferry.core.groups import PayloadGroup, PayloadMember
 from kvferry.core.task_list import TaskList
 from kvferry.errors import Refused, TimedOut
-from kvferry.manager import manager
 from kvferry.manager.address import parse_address
+from kvferry.manager.admission import Admission
 from kvferry.manager.event_loop import EventLoop
 from kvferry.manager.manager import CoordinatorManager
+from kvferry.protocol.version import Version
 
 KEY = "a key"
 
@@ -38,7 +39,9 @@ def address(request, monkeypatch):
     )
     with tempfile.TemporaryDirectory() as folder:
         asked = Path(folder, "s") if request.param == "unix" else "tcp://127.0.0.1:0"
-        server = CoordinatorManager(parse_address(asked), KEY.encode()).listen(loop)
+        admission = Admission(loop)
+        admission.serving = True
+        server = CoordinatorManager(parse_address(asked), KEY.encode()).listen(admission)
         thread = threading.Thread(target=loop.run)
         thread.start()
         yield str(server.address)
@@ -72,7 +75,7 @@ def test_a_wrong_key_is_refused(address):
 def test_another_release_is_refused_by_name(address):
     reply, wire = CoordinatorManager(parse_address(address), KEY.encode()).call_open("group", "0.1.0")
     wire.close()
-    assert reply == manager.__version__
+    assert reply == str(Version())
 
 
 def test_only_registered_types_can_be_opened(address):

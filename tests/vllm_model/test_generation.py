@@ -46,7 +46,8 @@ def uncached(*arguments):
 def spoil_the_pool(coordinator):
     link = Link(coordinator.address, None, "worker", WAIT)
     link.notify("send_pool")
-    fd = link.wire.receive_descriptor(WAIT)
+    fd, record_fd = link.wire.receive_descriptors(2, WAIT)
+    os.close(record_fd)
     pool = PoolMapping(fd)
     pool.buffer[:] = bytes(pool.size)
     pool.close()

@@ -50,7 +50,10 @@ def _setting(text: str) -> tuple[str, str]:
 def _parser() -> argparse.ArgumentParser:
     address, as_json, settings, model, timeout = (argparse.ArgumentParser(add_help=False) for _ in range(5))
     config, timeline = (argparse.ArgumentParser(add_help=False) for _ in range(2))
-    address.add_argument("--address", help="the coordinator's socket path or tcp://HOST:PORT (default: this user's)")
+    address.add_argument(
+        "--address",
+        help="the coordinator's socket path or tcp://HOST:PORT (default: KVFERRY_ADDRESS, or this user's socket)",
+    )
     as_json.add_argument("--json", metavar="FILE", help="write the result as JSON; - for standard output")
     settings.add_argument(
         "--set", metavar="KEY=VALUE", type=_setting, action="append", default=[], help="override a config key"
@@ -72,7 +75,10 @@ def _parser() -> argparse.ArgumentParser:
     summary = "Run a verified workload on a coordinator and its workers"
     run = add("run", "run:run", summary, config, settings, address, as_json, timeline)
     run.add_argument("--show-engine", action="store_true", help=argparse.SUPPRESS)  # launch/run installs it
-    add("serve", "serve:serve", "Run a coordinator for engines to join", config, settings, address, timeline)
+    serve = add("serve", "serve:serve", "Run a coordinator for engines to join", config, settings, address, timeline)
+    serve.add_argument("--replace", action="store_true", help="take over from a running one, and keep its entries")
+    stop = add("stop", "serve:stop", "End the coordinator in order, whatever its version", address)
+    stop.add_argument("--timeout", type=float, default=300.0, help="seconds for its last writes (default: 300)")
     status = add("status", "status:status", "Show problems, replicas, tiers, hit rate and speed", address, as_json)
     status.add_argument("--watch", action="store_true", help="refresh every second; with --json -, a line each time")
     add("pause", "operate:step", "Finish the transfers in flight, and hold new ones", address, model, timeout)

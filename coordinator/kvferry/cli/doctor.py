@@ -39,7 +39,7 @@ def doctor(arguments: Namespace) -> int:
     config, output = load_config(arguments), Output(arguments)
     coordinator = _coordinator(config)
     checks = [*_build(), *_device(config), coordinator, _memory(config, coordinator), _shared_memory()]
-    checks += [*_disk(config), *_engines()]
+    checks += [*_disk(config), _remote(config), *_engines()]
     rows: list[tuple[str, str, str]] = []
     for check in checks:
         rows.append((check.verdict, check.name, check.found))
@@ -114,12 +114,12 @@ def _coordinator(config: Config) -> Check:
         address = parse_address(config.coordinator.address)
         status = Admin(str(address), key=config.coordinator.key).status()
     except (ConfigError, Refused) as error:
-        return Check("Coordinator", "fail", str(error), "use its user, key and version, or another --address")
+        return Check("Coordinator", "fail", str(error), "use its user and key, replace it, or give another --address")
     except Unavailable:
         return Check("Coordinator", "note", f"none answers at {address}", "kvferry serve starts one")
     if status.problems:
         return Check("Coordinator", "warn", status.problems[0], "see kvferry status")
-    return Check("Coordinator", "ok", f"pid {status.pid} at {address}")
+    return Check("Coordinator", "ok", f"pid {status.pid} at {address}, kvferry {status.version}")
 
 
 def _memory(config: Config, coordinator: Check) -> Check:
@@ -163,6 +163,28 @@ def _disk(config: Config) -> Iterator[Check]:
         else:
             found = f"refused in {folder}, so pages go through the page cache"
             yield Check("Direct I/O", "warn", found, "put disk.path on ext4 or XFS")
+
+
+def _remote(config: Config) -> Check:
+    if not config.remote.url:
+        return Check("Remote", "note", "the tier is off", "to check a server for it, set KVFERRY_REMOTE_URL")
+    try:
+        from kvferry.tiers.remote.server import Server
+
+        server = Server(config.remote.url)
+    except ConfigError as error:
+        found, _, mend = str(error).partition("; ")
+        return Check("Remote", "fail", found, mend)
+    with closing(server):
+        try:
+            server.connect()
+            health = server.check_health()
+        except Exception as error:  # The client has errors of many kinds, with no common base.
+            mend = "see that the server runs, and that remote.url has its address and password"
+            return Check("Remote", "fail", f"cannot use the server: {server.redact(error)}", mend)
+        if health.is_replica:
+            return Check("Remote", "warn", "the server is a read-only replica", "point remote.url at the primary")
+        return Check("Remote", "ok", f"{'the cluster' if server.is_cluster else 'the server'} answers")
 
 
 def _engines() -> Iterator[Check]:

@@ -16,7 +16,7 @@ from rich.text import Text
 from kvferry.cli.common import Output, console, printable, table
 from kvferry.client.admin import Admin
 from kvferry.errors import Refused, Unavailable
-from kvferry.protocol.status import Period, ReplicaStatus, Status
+from kvferry.protocol.status import Difference, Period, ReplicaStatus, Status
 from kvferry.units import Size
 
 _INTERVAL = 1.0
@@ -68,13 +68,14 @@ def _page(status: Status | _Silence) -> RenderableType:
         return Group(time.strftime("%X"), *problems)
     uptime = timedelta(seconds=round(status.since_start.seconds))
     metrics = f", {printable(status.metrics_url)}" if status.metrics_url else ""
-    replicas = table(map(_replica, status.replicas), ("Replica", "Model", "Transfers", "Ranks", "Backlog"))
+    replicas = table(map(_replica, status.replicas), ("Replica", "Model", "Identity", "Transfers", "Ranks", "Backlog"))
     periods = zip(_activity(status, status.recent), _activity(status, status.since_start), strict=True)
     return Group(
-        f"{time.strftime('%X')}  Coordinator {status.pid}, up {uptime}{metrics}",
+        f"{time.strftime('%X')}  Coordinator {status.pid}, kvferry {printable(status.version)}, up {uptime}{metrics}",
         *(problems or [Text("No problems", "green")]),
         "",
         replicas if status.replicas else "No replica has joined",
+        *(line for difference in status.not_sharing for line in _not_sharing(difference)),
         "",
         table(_pools(status), ("Pool", "Size", "Cached", "Reserved", "Quarantined", "Free")),
         *_holdings(status),
@@ -88,16 +89,28 @@ def _page(status: Status | _Silence) -> RenderableType:
 
 def _replica(replica: ReplicaStatus) -> _Row:
     states = []
-    for state, alike in groupby(enumerate(replica.ranks), lambda seat: seat[1].state):
+    for state, alike in groupby(enumerate(replica.ranks), lambda numbered: numbered[1].state):
         first, *rest = (number for number, _ in alike)
         states.append(f"{first}-{rest[-1]} {state}" if rest else f"{first} {state}")
     return (
         f"{replica.dp_rank} of {replica.engine}" if replica.engine else str(replica.dp_rank),
-        replica.model + " (paused)" * replica.paused,
+        _names(replica) + " (paused)" * replica.paused,
+        replica.identity or "-",
         f"{replica.transfers:,}",
         ", ".join(states),
         " ".join(str(rank.backlog) for rank in replica.ranks),
     )
+
+
+def _names(replica: ReplicaStatus) -> str:
+    return f"{replica.aliases[0]} ({replica.model})" if replica.aliases else replica.model
+
+
+def _not_sharing(difference: Difference) -> Iterator[Text]:
+    first, second = difference.replicas
+    yield Text(printable(f"{first} and {second} both serve {difference.name}, but share no entries:"), "yellow")
+    for name, (ours, theirs) in difference.settings.items():
+        yield Text(printable(f"  {name} is {ours} in the first, and {theirs} in the second"))
 
 
 def _pools(status: Status) -> Iterator[_Row]:
@@ -114,6 +127,8 @@ def _pools(status: Status) -> Iterator[_Row]:
 
 def _holdings(status: Status) -> Iterator[str]:
     yield f"Blocks in host {status.blocks:,}, pins {status.pins:,}, gate {status.handoffs} of {status.gate_capacity}"
+    if status.reserving:
+        yield f"The last {Size(status.reserving)} of the host pool is still being reserved"
     for state, owners in ("Reserved", status.ledger.owners), ("Quarantined", status.ledger.quarantine):
         for owner, amounts in owners.items():
             if owner != "host pool":  # it has a row of its own

@@ -1,10 +1,13 @@
 """`Admin`: watch, pause, resume, clear and flush a coordinator."""
 
 import os
+import time
 from contextlib import closing
 from typing import Any
 
-from kvferry.manager.link import Link
+from kvferry.errors import BeingReplaced, Unavailable
+from kvferry.manager.deadline import Deadline
+from kvferry.manager.link import RETRY_INTERVAL, Link
 from kvferry.protocol.messages import CLEAR_TIMEOUT
 from kvferry.protocol.status import ClearReport, Status
 
@@ -49,10 +52,26 @@ class Admin:
     def flush(self, timeout: float = _TIMEOUT) -> None:
         """Return when every finished store is durable in the lower tiers.
 
-        Raises `Unavailable` if a tier is unavailable, or has failed to take something since the last flush.
+        Raises `Unavailable` if a tier is unavailable, or since the last flush has failed a write or fallen behind.
+        What a tier missed in an outage that has ended is no failure: the next store of that prompt sends it.
         """
         self._call("flush", wait=timeout)
 
     def _call(self, method: str, *arguments: object, **options: Any) -> Any:
-        with closing(Link(self.address, self._key, "admin", 0)) as link:
-            return link.call(method, *arguments, **options)
+        try:
+            with closing(Link(self.address, self._key, "admin", 0)) as link:
+                return link.call(method, *arguments, **options)
+        except BeingReplaced:
+            return self._call_successor(method, *arguments, **options)
+
+    def _call_successor(self, method: str, *arguments: object, **options: Any) -> Any:
+        """The old coordinator may refuse again, or close the connection. A call that is made twice does no harm."""
+        deadline = Deadline(options["wait"])
+        while True:
+            time.sleep(RETRY_INTERVAL)
+            with closing(Link(self.address, self._key, "admin", deadline.remaining)) as link:
+                try:
+                    return link.call(method, *arguments, **options)
+                except Unavailable as error:
+                    if not (deadline.remaining and (link.lost or isinstance(error, BeingReplaced))):
+                        raise

@@ -1,5 +1,6 @@
 """`Client`: the engine's side of a replica."""
 
+import hashlib
 import os
 import threading
 import time
@@ -16,13 +17,15 @@ from kvferry.client.connection import LOOKUP_TIMEOUT, Connection
 from kvferry.client.handoff import Handoff, HandoffClient, Ticket
 from kvferry.client.joining import keep_trying
 from kvferry.device.compute import follow_current_streams
-from kvferry.errors import TimedOut, Unavailable
+from kvferry.errors import BadRequest, TimedOut, Unavailable
 from kvferry.logs import Tagged
 from kvferry.manager.deadline import Deadline
 from kvferry.manager.link import REPLY_TIMEOUT, RETRY_INTERVAL
 from kvferry.protocol.keys import Keys, bind_hashes, make_keys
-from kvferry.protocol.messages import MAX_KEYS
+from kvferry.protocol.messages import LONGEST_SETTING, MAX_KEYS, MAX_SETTINGS
 from kvferry.protocol.replica import Geometry, Replica
+
+_OPTIONAL_WAIT = 5.0  # For the ranks, when the coordinator is there but is not required.
 
 
 class Client:
@@ -30,32 +33,48 @@ class Client:
 
     Entering waits up to `timeout` for the coordinator and the replica's ranks. If the coordinator is lost later,
     lookups miss and transfers raise `Unavailable` until the client has reconnected, which it does by itself.
+    If the coordinator is not `required`, entering does not fail because of it, and the client joins when it can.
     Futures' callbacks run on the client's own thread, and must not wait for other transfers.
     """
 
     _connection: Connection
     _handoffs: HandoffClient
-    geometry: Geometry
 
-    def __init__(self, replica: Replica, *, timeout: float = 120.0, payload_memory: int | str = "256MiB") -> None:
+    def __init__(
+        self, replica: Replica, *, timeout: float = 120.0, payload_memory: int | str = "256MiB", required: bool = True
+    ) -> None:
         """`payload_memory` bounds the payloads that have been published and not yet delivered."""
         self.replica = replica
         self._payload_memory = payload_memory
-        self._timeout = timeout
+        self._timeout, self._required = timeout, required
+        self._geometry: Geometry | None = None  # Once it is known, there is a connection too.
+        self._has_connected = False
+        self._identity: dict[str, str] = {}
+        self._identity_lock = threading.Lock()
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
         if self._thread:
             return
-        deadline = Deadline(self._timeout)
-        self._adopt(Connection(self.replica, self._timeout))
+        deadline, log = Deadline(self._timeout), Tagged(__name__, self.replica)
+        self._has_connected, self._geometry = False, None
+        try:
+            self._adopt(Connection(self.replica, self._timeout if self._required else 0))
+        except (Unavailable, BadRequest) as error:
+            if self._required:
+                raise
+            log.warning("will join later: %s", error)
         self._closing.clear()
         self._pid = os.getpid()
-        self._thread = threading.Thread(target=self._serve, name="kvferry-client", daemon=True)
+        self._thread = threading.Thread(target=self._serve, args=(log,), name="kvferry-client", daemon=True)
         self._thread.start()
         try:
-            self._await_ranks(deadline.remaining)
+            if self._required:
+                self._await_ranks(deadline.remaining)
+            elif self._has_connected:
+                with suppress(Unavailable):
+                    self._await_ranks(min(deadline.remaining, _OPTIONAL_WAIT))
         except BaseException:
             self.close()
             raise
@@ -66,10 +85,12 @@ class Client:
         if thread is None or os.getpid() != self._pid:
             return
         try:
-            wait([future for future in list(self._connection.futures) if future.is_transfer], 3 * REPLY_TIMEOUT)
+            if self._has_connected:
+                wait([future for future in list(self._connection.futures) if future.is_transfer], 3 * REPLY_TIMEOUT)
         finally:
             self._closing.set()
-            self._connection.leave()
+            if self._has_connected:
+                self._connection.leave()
             thread.join()
 
     def __enter__(self) -> "Client":
@@ -81,8 +102,25 @@ class Client:
 
     @property
     def connected(self) -> bool:
-        """False while the coordinator is known to be lost or stalled, when a transfer could only fail."""
-        return self._thread is not None and self._connection.answering
+        """False while the coordinator is not joined yet, or is lost or stalled, when a transfer could only fail."""
+        return self._thread is not None and self._geometry is not None and self._connection.answering
+
+    @property
+    def geometry(self) -> Geometry:
+        """That of the replica's ranks. Raises `Unavailable` until the client has first met them."""
+        if self._geometry is None:
+            raise self._not_joined()
+        return self._geometry
+
+    def set_identity(self, settings: Mapping[str, object]) -> None:
+        """Tell the coordinator what else this engine puts into its keys, such as its weights and its settings.
+
+        It changes no key. When two servers of one model do not share, status names the settings that differ.
+        """
+        if len(settings) > MAX_SETTINGS:
+            raise ValueError(f"an identity has at most {MAX_SETTINGS} settings, not {len(settings)}")
+        self._identity = {_shortened(name): _shortened(str(value)) for name, value in settings.items()}
+        self._send_identity()
 
     def wait_until_serving(self, timeout: float) -> None:
         """After `Unavailable`: return once the coordinator and every rank answer again, or raise it anew.
@@ -92,7 +130,9 @@ class Client:
         deadline = Deadline(timeout)
         self._check_started()
         while True:
-            asked = self._connection.submit("check_serving", is_transfer=False)
+            asked = (
+                self._connection.submit("check_serving", is_transfer=False) if self._has_connected else self._failed()
+            )
             if not wait([asked], max(deadline.remaining, 2 * RETRY_INTERVAL)).done:
                 raise TimedOut(f"the coordinator did not answer in {timeout:g} s")
             if not asked.exception() or not deadline.remaining:
@@ -113,8 +153,7 @@ class Client:
         Give all else that changes the KV: the `adapter` with its version, the tenant's `salt`, and for each image or
         other medium, the position of its first token and a digest of its content.
         """
-        self._check_started()
-        return make_keys(self._namespace, self.replica.block_tokens, token_ids, adapter, salt, media)
+        return make_keys(self._namespace(), self.replica.block_tokens, token_ids, adapter, salt, media)
 
     def keys_from_hashes(
         self, block_hashes: Iterable[bytes | str], *, adapter: str | None = None, salt: str | None = None
@@ -124,16 +163,16 @@ class Client:
         Each hash must resist collisions, and cover its block's tokens and all those before them. The keys add this
         replica's model and layout, and the `adapter` and `salt`, which must cover whatever else changes the KV.
         """
-        self._check_started()
         if isinstance(block_hashes, str | bytes):
             raise ValueError("keys_from_hashes takes a list of hashes, one for each block")
-        return bind_hashes(self._namespace, block_hashes, adapter, salt)
+        return bind_hashes(self._namespace(), block_hashes, adapter, salt)
 
     def lookup(self, keys: Iterable[bytes]) -> int:
         """How many leading blocks are cached. 0 while the coordinator is unreachable."""
-        packed, connection = self._checked(keys).packed, self._connection
-        if not packed or not connection.answering:
+        packed = self._checked(keys).packed
+        if not packed or not self.connected:
             return 0
+        connection = self._connection
         try:
             found: int = connection.ask("lookup", packed, timeout=LOOKUP_TIMEOUT)
         except Unavailable:
@@ -145,11 +184,11 @@ class Client:
 
     def lookup_async(self, keys: Iterable[bytes]) -> Future[int]:
         """`lookup`, for a caller that must not wait. The future never raises."""
-        packed, connection = self._checked(keys).packed, self._connection
+        packed = self._checked(keys).packed
         found: Future[int] = Future()
         found.set_running_or_notify_cancel()
-        if packed and connection.answering:
-            asked = connection.submit("lookup", packed)
+        if packed and self.connected:
+            asked = self._connection.submit("lookup", packed)
             asked.add_done_callback(lambda _: found.set_result(0 if asked.exception() else asked.result()))
         else:
             found.set_result(0)
@@ -157,24 +196,18 @@ class Client:
 
     def load(self, keys: Iterable[bytes], block_ids: Iterable[int]) -> Future[int]:
         """Fill the blocks. The future gives how many leading blocks are now valid."""
-        chain = self._checked(keys)
-        blocks = self._blocks(block_ids, len(chain), distinct=True)
-        follow_current_streams()
-        return self._connection.submit("load", chain.packed, chain.parent, blocks, self._connection.now())
+        return self._transfer("load", keys, block_ids)
 
     def store(self, keys: Iterable[bytes], block_ids: Iterable[int]) -> Future[int]:
         """Cache the blocks, which must not change meanwhile. The future gives how many leading ones are now cached."""
-        chain = self._checked(keys)
-        blocks = self._blocks(block_ids, len(chain), distinct=False)
-        follow_current_streams()
-        return self._connection.submit("store", chain.packed, chain.parent, blocks, self._connection.now())
+        return self._transfer("store", keys, block_ids)
 
     def admit(self, ttl: float = 60.0) -> Ticket:
         """Take a place in the gate for a request that will be published, or raise `Overloaded`.
 
         The handoff expires if it is not being delivered `ttl` seconds from now.
         """
-        self._check_started()
+        self._check_joined()
         return self._handoffs.admit(ttl)
 
     def publish(
@@ -185,6 +218,7 @@ class Client:
         `block_ids` has one more than `keys` if the last block is partial. `payload` is bytes, a tensor, or anything
         that msgspec can encode. Without a `ticket` the request is admitted here. Keep the client open until delivery.
         """
+        self._check_joined()
         chain, listed = self._checked(keys), _listed(block_ids)
         count = len(chain) + (len(listed) > len(chain))
         blocks = self._blocks(listed, count, distinct=False)
@@ -196,7 +230,7 @@ class Client:
 
         Raises `AlreadyRead` for a second claim, and `StaleHandle` for a handoff that has ended in another way.
         """
-        self._check_started()
+        self._check_joined()
         if not 0 <= start <= handoff.blocks:
             raise ValueError(f"start is {start} but the handoff has {handoff.blocks} blocks")
         blocks = self._blocks(block_ids, handoff.blocks - start, distinct=True)
@@ -207,10 +241,57 @@ class Client:
         """End a handoff at any stage, from either side. The gate never refuses this."""
         self._check_started()
         with suppress(Unavailable):  # The handoff has ended with the connection.
+            self._check_joined()
             self._connection.ask("abort", handoff.id, timeout=LOOKUP_TIMEOUT)
 
     def _adopt(self, connection: Connection) -> None:
         self._connection, self._handoffs = connection, HandoffClient(connection, self.replica, self._payload_memory)
+        self._has_connected = True
+        self._send_identity()
+        if self._geometry is None and not self._required:
+            self._learn_when_ranks_join(connection)
+
+    def _send_identity(self) -> None:
+        with self._identity_lock, suppress(Unavailable):  # The next connection sends it again.
+            if self._has_connected and self._identity:
+                self._connection.transfers.notify("set_identity", self._identity)
+
+    def _learn_when_ranks_join(self, connection: Connection) -> None:
+        def on_ranks(waited: Future[Any]) -> None:
+            connection.submit("geometry", is_transfer=False).add_done_callback(on_geometry)
+
+        def on_geometry(asked: Future[Any]) -> None:
+            if not asked.exception() and asked.result():
+                self._learn(msgspec.convert(asked.result(), Geometry))
+            elif not asked.exception():
+                self._learn_when_ranks_join(connection)
+
+        connection.submit("wait_for_ranks", _OPTIONAL_WAIT, is_transfer=False).add_done_callback(on_ranks)
+
+    def _transfer(self, method: str, keys: Iterable[bytes], block_ids: Iterable[int]) -> Future[int]:
+        chain = self._checked(keys)
+        if self._geometry is None:
+            return self._failed()
+        blocks = self._blocks(block_ids, len(chain), distinct=method == "load")
+        follow_current_streams()
+        return self._connection.submit(method, chain.packed, chain.parent, blocks, self._connection.now())
+
+    def _not_joined(self) -> Unavailable:
+        return Unavailable("the client has yet to meet a coordinator and the replica's ranks")
+
+    def _failed(self) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_exception(self._not_joined())
+        return future
+
+    def _check_joined(self) -> None:
+        self._check_started()
+        if self._geometry is None:
+            raise self._not_joined()
+
+    def _namespace(self) -> bytes:
+        self._check_joined()
+        return self._namespace_digest
 
     def _check_started(self) -> None:
         if self._thread is None:
@@ -248,23 +329,31 @@ class Client:
         self._learn(self._connection.ask("geometry", returns=Geometry))
 
     def _learn(self, geometry: Geometry) -> None:
-        self.geometry, self._namespace = geometry, self.replica.spec.namespace(geometry)
+        self._namespace_digest, self._geometry = self.replica.spec.namespace(geometry), geometry
 
-    def _serve(self) -> None:
-        log = Tagged(__name__, self.replica)
+    def _serve(self, log: Tagged) -> None:
         while True:
-            try:
-                self._connection.read()
-            except Unavailable as error:
-                if not self._closing.is_set():
-                    log.warning("goes on with misses: %s", error)
-            self._handoffs.close()
-            connection = keep_trying(partial(Connection, self.replica, 0), self._closing, log)
+            if self._has_connected:
+                try:
+                    self._connection.read()
+                except Unavailable as error:
+                    if not self._closing.is_set():
+                        log.warning("goes on with misses: %s", error)
+                self._handoffs.close()
+            connection = keep_trying(partial(Connection, self.replica, 0), self.replica, self._closing, log)
             if connection is None:
                 return
             self._adopt(connection)
             if self._closing.is_set():
                 connection.close()
+
+
+def _shortened(text: str) -> str:
+    """Long texts stay apart, because their digests do."""
+    encoded = text.encode(errors="backslashreplace")
+    if len(encoded) <= LONGEST_SETTING:
+        return encoded.decode()
+    return f"{encoded.decode()[: LONGEST_SETTING - 20]}... {hashlib.sha256(encoded).hexdigest()[:16]}"
 
 
 def _listed(block_ids: Any) -> list[int]:

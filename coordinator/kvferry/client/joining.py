@@ -6,12 +6,15 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from kvferry.errors import Refused, TimedOut
+from kvferry.client.autostart import note_joined, restart_if_allowed
+from kvferry.errors import NoCoordinator, Refused, TimedOut
 from kvferry.logs import Tagged
 from kvferry.manager.link import RETRY_INTERVAL, Link
 from kvferry.protocol.replica import Replica
 
 T = TypeVar("T")
+
+_LONGEST_INTERVAL = 0.5  # Between attempts to join a coordinator that refuses.
 
 
 class HostLink(NamedTuple):
@@ -27,6 +30,7 @@ def connect_on_host(replica: Replica, typeid: str, timeout: float) -> HostLink:
         path, clock = link.call("locate", returns=tuple[str | None, float])
         # The clocks differ only across time namespaces. Take the least offset that explains the reply.
         offset = min(max(0.0, clock - time.monotonic()), clock - before)
+    note_joined(replica.address)
     if path is None:
         return HostLink(link, offset)
     link.close()
@@ -36,15 +40,20 @@ def connect_on_host(replica: Replica, typeid: str, timeout: float) -> HostLink:
         raise Refused(f"the coordinator at {link.address} is on another host: {path} is not served here") from None
 
 
-def keep_trying(connect: Callable[[], T], closing: threading.Event, log: Tagged) -> T | None:
-    """Connect again, however long the coordinator takes to return. None if `closing` is set first."""
-    reported = ""
-    while not closing.wait(RETRY_INTERVAL):
+def keep_trying(connect: Callable[[], T], replica: Replica, closing: threading.Event, log: Tagged) -> T | None:
+    """Connect, however long a coordinator takes to come. None if `closing` is set first."""
+    reported, interval = "", RETRY_INTERVAL / 5
+    while not closing.wait(interval):
         try:
             return connect()
+        except TimedOut as error:
+            interval = min(1.2 * interval, RETRY_INTERVAL)
+            if isinstance(error, NoCoordinator):
+                restart_if_allowed(replica.address)
         except Exception as error:
-            if str(error) != reported and not isinstance(error, TimedOut):
-                log.warning("cannot reconnect yet: %s", reported := str(error))
+            interval = min(2 * interval, _LONGEST_INTERVAL)
+            if str(error) != reported:
+                log.warning("cannot join yet: %s", reported := str(error))
     return None
 
 

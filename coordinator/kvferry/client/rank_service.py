@@ -1,15 +1,13 @@
 """A rank's service to one coordinator, from joining it to losing it: fetch a task, copy, acknowledge."""
 
-import os
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
 
 from kvferry.client.group import GroupProxy
 from kvferry.client.joining import connect_on_host
-from kvferry.device.copy_engine import CopyEngine
-from kvferry.device.host_pool import PoolMapping
+from kvferry.client.pool_attachment import PoolAttachment
 from kvferry.device.layout import Layout
+from kvferry.device.shared_pool import SharedPool
 from kvferry.errors import Unavailable
 from kvferry.logs import Tagged
 from kvferry.manager.link import REPLY_TIMEOUT
@@ -19,41 +17,26 @@ from kvferry.protocol.replica import Replica
 
 _IDLE_FETCH = 30.0
 
-_mappings: list[tuple[tuple[int, int], PoolMapping]] = []  # A mapping is here once for each worker that uses it.
-_mappings_lock = threading.Lock()
-
-
-@contextmanager
-def _shared_mapping(fd: int) -> Iterator[PoolMapping]:
-    """The workers of one process share a mapping of each pool, because its page tables are large and slow to fill."""
-    name = os.getpid(), os.fstat(fd).st_ino  # A forked child inherits this list, but no mapping.
-    with _mappings_lock:
-        pool = dict(_mappings).get(name) or PoolMapping(fd)
-        _mappings.append((name, pool))
-    try:
-        yield pool
-    finally:
-        with _mappings_lock:
-            _mappings.remove((name, pool))
-            if (name, pool) not in _mappings:
-                pool.close()
-
 
 class RankService:
-    def __init__(self, replica: Replica, rank: int, layout: Layout, worker_id: str, timeout: float) -> None:
+    def __init__(
+        self, replica: Replica, rank: int, layout: Layout, attachment: PoolAttachment, worker_id: str, timeout: float
+    ) -> None:
         self._replica, self._rank = replica, rank
         self._changed = threading.Condition()  # It guards `_ended` and `_fence`.
         self._ended = False
         self._fence = RankFence()
         self._closing = threading.Lock()
-        # These close in reverse. The coordinator takes the end of the link as proof that the copies have stopped.
+        # These close in reverse. The end of the link, and of the lease, are taken as proof that copies have stopped.
         with ExitStack() as stack:
             self._link = stack.enter_context(closing(connect_on_host(replica, "worker", timeout).link))
             self._group = GroupProxy(self._link, RankTask)
             self._group.reply_timeout = REPLY_TIMEOUT
-            pool, offset = self._map_pool(stack), replica.spec.shard_offset(layout.geometry, rank)
-            self.copy_engine = stack.enter_context(closing(CopyEngine(layout, pool, offset, self._acknowledge)))
-            self.copy_engine.log = Tagged("kvferry.worker", replica, rank)
+            attachment.attach(self._receive_pool(), self._link.address.local())
+            stack.enter_context(attachment.pool.lease())
+            self.copy_engine = attachment.copy_engine
+            self.copy_engine.report, self.copy_engine.log = self._acknowledge, Tagged("kvferry.worker", replica, rank)
+            stack.callback(self.copy_engine.stop_copies)
             name, staging = (replica.engine, replica.dp_rank), self.copy_engine.staging_size
             self._group.call("join", name, replica.spec, replica.aliases, rank, layout.geometry, staging, worker_id)
             self._stack = stack.pop_all()
@@ -87,16 +70,12 @@ class RankService:
         with self._closing:
             self._stack.close()
 
-    def _map_pool(self, stack: ExitStack) -> PoolMapping:
+    def _receive_pool(self) -> SharedPool:
         self._link.notify("send_pool")
         try:
-            fd = self._link.wire.receive_descriptor(REPLY_TIMEOUT)
+            return SharedPool.receive(self._link.wire, REPLY_TIMEOUT)
         except OSError as error:
             raise Unavailable(f"the coordinator at {self._link.address} did not pass its pool: {error}") from None
-        try:
-            return stack.enter_context(_shared_mapping(fd))
-        finally:
-            os.close(fd)
 
     def _copy(self, task_id: int, copy: CopyTask) -> None:
         if self._fence.refuses(copy):

@@ -10,10 +10,11 @@ from contextlib import closing
 import torch
 
 from kvferry.client.joining import keep_trying
+from kvferry.client.pool_attachment import PoolAttachment
 from kvferry.client.rank_service import RankService
 from kvferry.device.layout import Layout
 from kvferry.device.numa import confined
-from kvferry.errors import TimedOut, Unavailable
+from kvferry.errors import BadRequest, TimedOut, Unavailable
 from kvferry.logs import Tagged
 from kvferry.manager.deadline import Deadline
 from kvferry.protocol.messages import EPOCH_TIMEOUT
@@ -25,8 +26,9 @@ class Worker:
     """Moves one rank's blocks, in the background, in the process that owns the tensors.
 
     `kv_caches` has one tensor for each layer, of any dtype and strides, with blocks along `block_dim`. Entering waits
-    up to `timeout` for the coordinator and joins the replica. If the coordinator is lost later, the worker rejoins by
-    itself.
+    up to `timeout` for the coordinator and joins the replica. If the coordinator is lost later, the worker keeps
+    the pool for its successor, and rejoins by itself. If the coordinator is not `required`, entering neither waits for
+    one nor fails because of it, and the worker joins when it can.
     """
 
     def __init__(
@@ -37,12 +39,13 @@ class Worker:
         block_dim: int = 0,
         *,
         timeout: float = 120.0,
+        required: bool = True,
     ) -> None:
         check_group(replica.dp_rank, replica.tp_size, tp_rank)
         self.replica = replica
         self.tp_rank = tp_rank
         self._block_dim = block_dim
-        self._timeout = timeout
+        self._timeout, self._required = timeout, required
         self._layout: Layout | None = Layout(kv_caches, block_dim)
         self._lock = threading.Lock()
         self._drains = 0
@@ -57,7 +60,15 @@ class Worker:
             raise RuntimeError("the worker has released its tensors; attach new ones")
         self._closing.clear()
         self._pid, self._id = os.getpid(), secrets.token_hex(16)
-        service = self._join(self._layout, self._timeout)
+        shard_offset = self.replica.spec.shard_offset(self._layout.geometry, self.tp_rank)
+        self._attachment, service = PoolAttachment(self._layout, shard_offset), None
+        try:
+            service = self._join(self._layout, self._timeout if self._required else 0)
+        except BaseException as error:
+            if self._required or not isinstance(error, Unavailable | BadRequest):
+                self._attachment.close()
+                raise
+            Tagged(__name__, self.replica, self.tp_rank).warning("will join later: %s", error)
         self._thread = threading.Thread(
             target=self._serve, args=(service, self._layout), name="kvferry-worker", daemon=True
         )
@@ -91,6 +102,7 @@ class Worker:
             service.close()
         thread.join()
         self._service = None
+        self._attachment.close()
 
     def release(self) -> None:
         """Close, and let go of the tensors so that their memory can be freed. What was stored stays cached."""
@@ -116,16 +128,20 @@ class Worker:
 
     def _join(self, layout: Layout, timeout: float) -> RankService:
         drains_before = self._drains
-        service = RankService(self.replica, self.tp_rank, layout, self._id, timeout)
+        service = RankService(self.replica, self.tp_rank, layout, self._attachment, self._id, timeout)
         with self._lock:
             if self._drains != drains_before:  # That drain may have come after the join, and has not seen this service.
                 service.fence(0)
             self._service = service
         return service
 
+    def _rejoin(self, layout: Layout) -> RankService:
+        self._attachment.offer(self.replica.key)
+        return self._join(layout, 0)
+
     def _serve(self, service: RankService | None, layout: Layout) -> None:
         log = Tagged(__name__, self.replica, self.tp_rank)
-        while service:
+        while service := service or keep_trying(lambda: self._rejoin(layout), self.replica, self._closing, log):
             with closing(service), confined(service.copy_engine.cpus):
                 try:
                     if not self._closing.is_set():
@@ -133,4 +149,4 @@ class Worker:
                 except Unavailable as error:
                     if not self._closing.is_set():
                         log.warning("will rejoin: %s", error)
-            service = keep_trying(lambda: self._join(layout, 0), self._closing, log)
+            service = None

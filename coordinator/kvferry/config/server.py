@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -18,6 +19,7 @@ Positive = Annotated[int, Meta(ge=1)]
 
 # The keys whose values must never be shown, each with the environment variable that can supply it.
 SECRETS = {"coordinator.key": "KVFERRY_KEY", "remote.url": "KVFERRY_REMOTE_URL"}
+_WAYS_TO_CONNECT = ("coordinator.address", "coordinator.key", "coordinator.autostart")
 _SECRET_FIELDS = {name.partition(".")[2] for name in SECRETS}
 
 
@@ -37,6 +39,7 @@ class CoordinatorConfig(Section, frozen=True):
     key: str | None = None  # Without one, the coordinator and its clients each read KVFERRY_KEY.
     stall_timeout: Annotated[float, Meta(gt=0)] = 10.0
     linger: Annotated[float, Meta(gt=0)] = 600.0  # If an engine started it, it exits after being idle this long.
+    autostart: bool = True  # False makes an engine only join, and miss until a coordinator is there.
     timeline: str | None = None  # A file that records each task's path through the ranks.
 
 
@@ -83,6 +86,23 @@ def check_server_settings(config: ServerConfig) -> None:
     check_choice("host.policy", config.host.policy, list(POLICIES))
     if not config.host.size:
         raise ConfigError("host.size is 0; the pool needs room for at least one block")
+
+
+def running_settings(config: ServerConfig) -> dict[str, str]:
+    """The settings that shape a running coordinator, as text that is equal exactly when they are. Secrets are in it."""
+    settings = {}
+    for section in ServerConfig.__struct_fields__:
+        for key, value in msgspec.structs.asdict(getattr(config, section)).items():
+            is_rounded = isinstance(value, Size) and Size.parse(str(value)) != value
+            settings[f"{section}.{key}"] = (
+                f"{value:,d} bytes" if is_rounded else "unset" if value is None else str(value)
+            )
+    settings["disk.path"] = ", ".join(str(Path(one).expanduser().absolute()) for one in config.disk.folders) or "unset"
+    return {name: text for name, text in settings.items() if name not in _WAYS_TO_CONNECT}
+
+
+def hide_secret(name: str, text: str) -> str:
+    return "(a secret)" if name in SECRETS and text != "unset" else text
 
 
 def warn_of_inline_secret(name: str) -> None:

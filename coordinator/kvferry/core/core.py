@@ -21,7 +21,8 @@ from kvferry.core.transfers import TransferContext
 from kvferry.protocol.ranks import GroupName
 from kvferry.protocol.replica import KVSpec
 
-_TASK_IDS_PER_GROUP = 1 << 40
+# Each group has its own range of task ids, so it refuses an answer for another's task. An id must fit in 63 bits.
+_TASK_IDS_PER_GROUP, _GROUPS_PER_ROUND = 1 << 40, 1 << 23
 
 
 class Core:
@@ -45,7 +46,8 @@ class Core:
         self.timers, self.ledger, self.counters = timers, ledger, counters
         self.host = HostPool(timers, index)
         self.tiers = TierManager(timers, self.host, tiers, counters, misses)
-        self.models = Models()
+        self.record = index.record
+        self.models = Models(index.record)
         self.transfer_context = TransferContext(timers, self.host, self.tiers, self.models, counters, record_latency)
         self.handoffs = HandoffTable(timers, self.host, counters, handoff_capacity)
         self.lost_ranks = LostRanks(timers)
@@ -53,7 +55,7 @@ class Core:
         self.replicas: dict[GroupName, ReplicaGroup] = {}
         self._stall_timeout = stall_timeout
         self._replica_task_list = replica_task_list
-        self._first_task_ids = count(0, _TASK_IDS_PER_GROUP)  # So a group refuses an answer for another's task.
+        self._first_task_ids = (number % _GROUPS_PER_ROUND * _TASK_IDS_PER_GROUP for number in count())
 
     def new_payload_group(self, name: GroupName, size: int) -> PayloadGroup:
         return PayloadGroup(self.timers, name, TaskList(size, next(self._first_task_ids)))

@@ -16,6 +16,7 @@ class HostPool:
         self.index = index
         self.room = RoomQueue(timers)
         self._timers = timers
+        self._limits: dict[str, int] = {}
         self._waiting_for: dict[Run, WaitQueue] = {}  # By pending run.
         self._after_collection: list[Action] | None = None  # None unless the index's deferred work is being done.
 
@@ -42,6 +43,17 @@ class HostPool:
             self.room.wake()
         if self.index.has_deferred_work:
             self.collect()
+
+    def grow(self, reserved: int, *, more_to_come: bool) -> None:
+        """The pool's memory has been reserved up to this offset."""
+        self.index.growing = more_to_come
+        self.set_limit("reserved", reserved)
+
+    def set_limit(self, reason: str, offset: int) -> None:
+        """Hand out no page beyond `offset`, until another is given for the same reason."""
+        self._limits[reason] = offset
+        self.index.limit = min(self._limits.values())
+        self.room.wake()
 
     def collect(self, then: Action | None = None) -> None:
         """Do the index's deferred work in steps, such as freeing the pages of a clear, and then call `then`."""

@@ -119,7 +119,7 @@ class Load(Transfer):
             self._release()
             self._timers.soon(self.advance)
             return True
-        return bool(self._host.index.pins) and self._wait_for_room(_TIMEOUT)
+        return bool(self._host.index.pins or self._host.index.growing) and self._wait_for_room(_TIMEOUT)
 
     def _on_copy_end(self, pin: ReadPin, position: int, succeeded: bool) -> None:
         self._host.release(pin)

@@ -3,6 +3,9 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
+import msgspec
+
+from kvferry.core.index.record import PoolRecord
 from kvferry.errors import UnknownModel
 
 _MAX_MODELS = 4096
@@ -10,23 +13,36 @@ _MAX_NAMES = 64  # For one model. Servers that run copies of it in many folders 
 _NAMES_IN_A_MESSAGE = 10
 
 
+class _Saved(msgspec.Struct):
+    paused: list[tuple[str | None, bool]] = msgspec.field(default_factory=lambda: [(None, False)])
+    aliases: dict[str, list[str]] = {}
+
+
 class Models:
-    def __init__(self) -> None:
-        self.paused: dict[str | None, bool] = {None: False}  # By model. None stands for all that are not listed.
-        self._aliases: OrderedDict[str, list[str]] = OrderedDict()  # By model, the last one to be joined at the end.
+    """It is kept in the pool's record. A pause that a crash undid would let loads through during a weight update."""
+
+    def __init__(self, record: PoolRecord) -> None:
+        self._record = record
+        saved = msgspec.msgpack.decode(record.notes["models"], type=_Saved) if "models" in record.notes else _Saved()
+        self.paused = dict(saved.paused)  # By model. None stands for all that are not listed.
+        self._aliases = OrderedDict(saved.aliases)  # By model, the last one to be joined at the end.
 
     def is_paused(self, model: str) -> bool:
         return self.paused.get(model, self.paused[None])
 
     def set_paused(self, model: str | None, paused: bool) -> None:
         self.paused = {None: paused} if model is None else self.paused | {model: paused}
+        self._save()
 
     def remember(self, model: str, aliases: Iterable[str]) -> None:
         """The names outlast the replica that brought them, because its entries do."""
-        names = [alias for alias in (*aliases, *self._aliases.pop(model, ())) if alias and alias != model]
+        known = self._aliases.pop(model, None)
+        names = [alias for alias in (*aliases, *(known or ())) if alias and alias != model]
         self._aliases[model] = list(dict.fromkeys(names))[:_MAX_NAMES]
         if len(self._aliases) > _MAX_MODELS:
             self._aliases.popitem(last=False)
+        if known is None or set(known) != set(self._aliases[model]):
+            self._save()
 
     def aliases_of(self, model: str) -> list[str]:
         return self._aliases.get(model, [])
@@ -45,3 +61,6 @@ class Models:
         known = "; ".join(" or ".join(map(repr, (model, *aliases[:3]))) for model, aliases in latest)
         mend = f"the coordinator knows {known}" if known else "no engine has joined this coordinator"
         return UnknownModel(f"no model is named {name!r}, so nothing was done; {mend}")
+
+    def _save(self) -> None:
+        self._record.note("models", msgspec.msgpack.encode(_Saved(list(self.paused.items()), dict(self._aliases))))

@@ -16,7 +16,7 @@ from kvferry.core.replicas import ReplicaGroup
 from kvferry.core.requests import Countdown, Request
 from kvferry.core.timers import Action
 from kvferry.core.transfers import TransferContext
-from kvferry.errors import TimedOut, Unavailable, UnknownModel
+from kvferry.errors import BeingReplaced, TimedOut, Unavailable, UnknownModel
 from kvferry.protocol.messages import CLEAR_TIMEOUT
 from kvferry.protocol.ranks import GroupName, describe
 from kvferry.protocol.status import ClearReport
@@ -64,6 +64,8 @@ class Operation(ABC):
             self._locked.append(self._unlocked.pop())
             granted = Request(lambda error, _: self._timers.soon(partial(self.end, error) if error else self.start))
             self._locked[-1].locks.acquire(granted, self, _LOCK, self._deadline - self._timers.now)
+        elif self._context.host.index.frozen:  # The successor would not learn of it.
+            self.end(BeingReplaced("the coordinator is being replaced, so nothing was done; try again"))
         else:
             self.phase = Phase.APPLYING
             self._apply()

@@ -65,6 +65,7 @@ class ReplicaGroup(Group):
         self.geometry: Geometry | None = None  # That of the ranks which are attached, or were last.
         self.namespace_digest = b""
         self.page_size = 0
+        self.settings: dict[str, str] = {}  # What else its engine puts into keys. Only status reads them.
         self.epochs = Epochs(timers)
         self.oldest_valid_epoch = 0  # A transfer that arrives from an earlier one comes to nothing.
         self.transfers: dict[TransferId, Stoppable] = {}  # Those whose client still waits for an answer.

@@ -14,9 +14,9 @@ from kvferry.core.replicas import ReplicaGroup
 from kvferry.core.requests import Request
 from kvferry.core.stores import Store
 from kvferry.core.transfers import Submission
-from kvferry.errors import AlreadyRead, BadRequest, Overloaded, TimedOut, Unavailable
+from kvferry.errors import AlreadyRead, BadRequest, BeingReplaced, Overloaded, TimedOut, Unavailable
 from kvferry.protocol.keys import KEY_SIZE, Keys
-from kvferry.protocol.messages import ID_SIZE, MAX_KEYS, FenceTask
+from kvferry.protocol.messages import ID_SIZE, LONGEST_SETTING, MAX_KEYS, MAX_SETTINGS, FenceTask
 from kvferry.protocol.ranks import GroupName
 from kvferry.protocol.replica import Geometry, KVSpec
 from kvferry.units import Size
@@ -111,6 +111,12 @@ class ClientSession(_ReplicaSession):
 
     def confirm_epoch(self, request: Request, epoch: int) -> None:
         self.group.epochs.confirm(request, self, epoch)
+
+    def set_identity(self, request: Request, settings: dict[str, str]) -> None:
+        if len(settings) > MAX_SETTINGS or max(map(len, [*settings, *settings.values()]), default=0) > LONGEST_SETTING:
+            raise BadRequest(f"an identity has at most {MAX_SETTINGS} settings of {LONGEST_SETTING} characters")
+        self.group.settings = dict(sorted(settings.items()))
+        request.reply()
 
     def geometry(self, request: Request) -> None:
         """Replies with that of the ranks which are attached, or were last."""
@@ -243,6 +249,8 @@ class AdminSession:
         self._start(clear)
 
     def flush(self, request: Request, timeout: float) -> None:
+        if self._core.host.index.frozen:
+            raise BeingReplaced("the coordinator is being replaced, and its successor makes the writes; try again")
         self._flushes = [*(earlier for earlier in self._flushes if not earlier.answered), request]
         self._core.tiers.flush(request)
         late = TimedOut(f"could not flush in {timeout:g} s; the lower tiers are still writing")

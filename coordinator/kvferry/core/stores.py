@@ -68,7 +68,9 @@ class Store(WritingTransfer):
                 self._end_round(self._reservation)
                 if pending or self._copy_failed or self._stored == len(self.keys):
                     self._finish_with_count()
-                    return
+                else:
+                    self._timers.soon(self.advance)  # A long prompt that is cached already must not fill one event.
+                return
             if self._hold_if_paused():
                 return
             if not self._begin_round():
@@ -107,7 +109,9 @@ class Store(WritingTransfer):
 
     def _is_room_coming(self) -> bool:
         """Without a lower tier, waiting would only let this store evict what others have just stored."""
-        tiers = self._tiers
+        tiers, index = self._tiers, self._host.index
+        if index.frozen or index.growing:
+            return not index.frozen
         return tiers.writing or (tiers.any_available and bool(self._context.live_copies or tiers.runs_being_read))
 
     def _finish_with_count(self) -> None:

@@ -25,12 +25,13 @@ class Tier(ABC):
     waits_when_busy: bool  # True if a long queue is waited for while it moves; False if it is a reason to bypass.
     max_writes: int  # The most writes that the core keeps in flight.
     overdue = 0  # Operations that are past their deadline and still running. The core keeps this count.
+    retired = False  # The core sets this when a successor needs the tier, which may then be closed.
     generation = 0  # A tier that is not indexed raises this whenever pages that it had accepted may be gone.
 
     @property
     def available(self) -> bool:
         """False while the core should leave the tier out."""
-        return not self.overdue
+        return not self.overdue and not self.retired
 
     @property
     def problem(self) -> str | None:

@@ -8,6 +8,7 @@ from functools import partial
 from kvferry.core.host_pool import HostPool
 from kvferry.core.index.index import WriteReservation
 from kvferry.core.index.misses import Misses
+from kvferry.core.index.pages import Pages
 from kvferry.core.index.runs import NamespaceIndex, Run
 from kvferry.core.requests import Countdown, Request
 from kvferry.core.tier import Counted, Tier
@@ -29,6 +30,7 @@ class TierManager:
         self._host, self._index = host, host.index
         self._counters, self._misses = counters, misses
         self._unreported: Exception | None = None
+        self._held_flushes: list[Request] | None = None
         self._operations = {tier: TierOperations(timers, tier) for tier in tiers}
         self._queues = {tier: WriteQueue(timers, host, tier, self._operations[tier], counters) for tier in tiers}
 
@@ -114,14 +116,16 @@ class TierManager:
         # Pin afresh, because a run that the store waited for may have been abandoned, and stored again by another.
         namespace, pages = reservation.namespace, self._index.pin_more(reservation, keys.packed)
         keys = keys[: len(pages)]
-        writes = Countdown(partial(self._host.release, reservation))
+        self._index.record.note_owed(namespace.page_size, pages.tobytes(), True)
+        writes = Countdown(partial(self._end_write_behind, reservation, pages))
         for tier, queue in self._queues.items() if pages else ():
             # A tier that is not indexed gets the store's last stretch of new blocks, and is asked about the others.
             is_new = bool(reservation.gaps) and reservation.gaps[-1].start < len(pages) <= reservation.gaps[-1].stop
             start = 0 if tier.indexed else reservation.gaps[-1].start if is_new else len(pages)
             if not tier.indexed:
                 if before := keys[start:].parent:
-                    queue.send_prefix_if_missing(namespace, before)
+                    grew = any(gap.start < start for gap in reservation.gaps)
+                    queue.send_prefix_if_missing(namespace, before, has_new_blocks=grew)
                 if tier.available:
                     queue.note_sent(namespace, keys[-1])
             if start < len(pages):
@@ -138,6 +142,9 @@ class TierManager:
 
         A tier reports a lost write only once. So if the caller has stopped waiting, the next flush gets the error.
         """
+        if self._held_flushes is not None:
+            self._held_flushes.append(request)
+            return
         errors: list[Exception] = []
 
         def answer() -> None:
@@ -157,6 +164,19 @@ class TierManager:
         for queue in self._queues.values():
             queue.flush(partial(flushed, flushes.add()))
         flushes.done()
+
+    def hold_flushes(self) -> None:
+        """Writes that an earlier coordinator owed have yet to be queued, and a flush must cover them too."""
+        self._held_flushes = []
+
+    def release_flushes(self) -> None:
+        held, self._held_flushes = self._held_flushes or [], None
+        for request in held:
+            self.flush(request)
+
+    def _end_write_behind(self, reservation: WriteReservation, pages: Pages) -> None:
+        self._index.record.note_owed(reservation.namespace.page_size, pages.tobytes(), False)
+        self._host.release(reservation)
 
     def _count_lookup(self, keys: bytes, hits: dict[str, int]) -> None:
         for tier_name, blocks in hits.items():

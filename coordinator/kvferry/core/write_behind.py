@@ -76,12 +76,13 @@ class WriteQueue:
         self._queued.append(self._new_job(namespace, keys, pages, stored_at, then))
         self._start_writes()
 
-    def send_prefix_if_missing(self, namespace: NamespaceIndex, key: bytes) -> None:
+    def send_prefix_if_missing(self, namespace: NamespaceIndex, key: bytes, *, has_new_blocks: bool) -> None:
         """Make sure that a tier which is not indexed has `key` and all before it, or what follows is unreachable.
 
-        They may have missed it during an outage. The tier is asked once, and is then trusted until something fails.
+        They may have missed it during an outage. The tier is asked once, and is then trusted until something fails,
+        or until the prefix `has_new_blocks`, which were not in the host pool when the blocks after them were sent.
         """
-        if self._tier.available and not self.note_sent(namespace, key):
+        if self._tier.available and (not self.note_sent(namespace, key) or has_new_blocks):
             self._send_prefix(namespace, key)
 
     def note_sent(self, namespace: NamespaceIndex, key: bytes) -> bool:

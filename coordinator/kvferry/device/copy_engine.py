@@ -65,7 +65,7 @@ class CopyEngine:
     def __init__(self, layout: Layout, pool: PoolMapping, shard_offset: int, report: Callable[[int, bool], None]):
         self._layout, self._pool = layout, pool  # The streams use their memory through raw pointers.
         self._shard_offset = shard_offset
-        self._report = report
+        self.report = report
         self._memory = layout.memory(pool.address, pool.size)
         self._still_ok: dict[int, bool] = {}  # For each unfinished task. False once it has failed or is cancelled.
         self._changed = threading.Condition()
@@ -107,11 +107,19 @@ class CopyEngine:
             earlier = set(self._still_ok)
             return self._changed.wait_for(lambda: earlier.isdisjoint(self._still_ok), timeout)
 
+    def stop_copies(self) -> None:
+        """Cancel what is unfinished. No memory is touched after this returns, until the next `submit`."""
+        self._cancel_all()
+        self.drain(None)
+
     def close(self) -> None:
         """Cancel what is unfinished. No memory is touched after this returns."""
+        self._cancel_all()
+        self._stack.close()
+
+    def _cancel_all(self) -> None:
         with self._changed:
             self._still_ok = dict.fromkeys(self._still_ok, False)
-        self._stack.close()
 
     def _enqueue_pieces(self, task: int, number: int, blocks: bytes, pages: bytes, after: ComputeFence | None) -> None:
         lane = self._lanes[number]
@@ -140,7 +148,7 @@ class CopyEngine:
 
     def _piece_ended(self, piece: _Piece) -> None:
         if piece.last:
-            self._report(piece.task, self._still_ok[piece.task])  # Before `drain` can return.
+            self.report(piece.task, self._still_ok[piece.task])  # Before `drain` can return.
             with self._changed:
                 del self._still_ok[piece.task]
                 self._changed.notify_all()

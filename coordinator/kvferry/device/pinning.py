@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Callable
 
 from kvferry._native import Copy, Gpu
-from kvferry.device.host_pool import PoolMapping
+from kvferry.device.host_pool import PIECE, PoolMapping
 from kvferry.units import Size
 
 log = logging.getLogger(__name__)
 
 # Pinning is reported to take 0.1 s a GB, and may hold up the engine's own driver calls meanwhile.
-PIN_SIZE = 128 << 20
+PIN_SIZE = PIECE
+_RESERVATION_POLL = 0.02
 
 # A process's workers share their mapping of the pool, and the driver refuses to pin an address twice.
 _pin_counts: Counter[int] = Counter()
@@ -61,6 +62,9 @@ class PinnedPool:
                 while not self._failure and piece not in self._pinned:
                     with self._changed:
                         urgent = min(self._wanted, default=piece)
+                        if self._pool.reserved() < min((urgent + 1) * PIN_SIZE, self._pool.size):
+                            self._changed.wait(_RESERVATION_POLL)  # The coordinator has yet to reserve this piece.
+                            continue
                     self._pin(urgent)
         except RuntimeError as error:
             log.error("this rank's transfers will all fail: %s", error)

@@ -30,6 +30,14 @@ class SocketPath:
     def lock_file(self) -> Path:
         return Path(f"{self.path}.lock")
 
+    @property
+    def restart_file(self) -> Path:
+        """It is there while engines may start a coordinator again that has crashed. See `client/autostart.py`."""
+        return Path(f"{self.path}.restart")
+
+    def local(self) -> "SocketPath":
+        return self
+
     def __str__(self) -> str:
         return str(self.path)
 

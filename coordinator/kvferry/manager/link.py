@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from kvferry.errors import Refused, TimedOut, Unavailable
+from kvferry.errors import NoCoordinator, Refused, TimedOut, Unavailable
 from kvferry.manager.address import Address, SocketPath, explicit_key, parse_address
 from kvferry.manager.deadline import Deadline
 from kvferry.manager.manager import CoordinatorManager
@@ -45,7 +45,7 @@ class Link:
     def __init__(self, address: str | os.PathLike[str] | None, key: str | None, typeid: str, timeout: float) -> None:
         """Connect, trying again until `timeout` while no coordinator is up."""
         self.address = parse_address(address)
-        self.wire = _open(self.address, explicit_key(self.address, key), typeid, Deadline(timeout))
+        self.wire = open_wire(self.address, key, typeid, timeout)
         self.interrupted = False  # Some call gave up, so its effect on the coordinator is unknown.
         self.lost = False
         self._ids = count(1)
@@ -179,7 +179,9 @@ class Link:
         return Unavailable(f"lost the coordinator at {self.address}: {error.strerror or error}")
 
 
-def _open(address: Address, key: bytes | None, typeid: str, deadline: Deadline) -> Wire:
+def open_wire(address: Address, chosen_key: str | None, typeid: str, timeout: float) -> Wire:
+    """Connect and greet, trying again until `timeout` while no coordinator is up."""
+    key, deadline = explicit_key(address, chosen_key), Deadline(timeout)
     while True:
         used = key
         try:
@@ -195,7 +197,7 @@ def _open(address: Address, key: bytes | None, typeid: str, deadline: Deadline) 
             raise Refused(f"{address} is not a kvferry coordinator") from None
         except OSError as error:
             if not deadline.remaining:
-                raise TimedOut(
+                raise (NoCoordinator if isinstance(error, FileNotFoundError | ConnectionRefusedError) else TimedOut)(
                     f"no coordinator answers at {address} ({error.strerror or error}); start one with `kvferry serve`"
                 ) from None
             time.sleep(RETRY_INTERVAL)

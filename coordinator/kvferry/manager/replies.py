@@ -17,6 +17,7 @@ Failure = tuple[str, str]
 CARRIED_ERRORS: tuple[type[Exception], ...] = (
     errors.TimedOut,
     errors.Refused,
+    errors.BeingReplaced,
     errors.Unavailable,
     errors.Overloaded,
     errors.AlreadyRead,
@@ -39,7 +40,8 @@ class Reply(NamedTuple):
         """The value, decoded as the type `returns`. Raises the error instead if the reply carries one."""
         if self.failure:
             name, message = self.failure
-            raise next(kind for kind in CARRIED_ERRORS if kind.__name__ == name)(message)
+            # A later release may have an error that this one does not know.
+            raise next((kind for kind in CARRIED_ERRORS if kind.__name__ == name), errors.Unavailable)(message)
         return _decoder(returns).decode(self.value)
 
 

@@ -35,6 +35,8 @@ _undocumented: Any = managers
 class Greeting(Wire):
     """A new connection, with the methods that `multiprocessing` greets through. They give up at one deadline."""
 
+    has_wrong_key = False
+
     def __init__(self, connected: socket.socket) -> None:
         super().__init__(connected)
         self._deadline = Deadline(GREETING_TIMEOUT)
@@ -50,6 +52,7 @@ class Greeting(Wire):
 
     def send(self, message: Any) -> None:
         """The standard server would answer a stranger with a traceback."""
+        self.has_wrong_key = message[0] == "#TRACEBACK" and "AuthenticationError" in message[1]
         super().send(("#TRACEBACK", "refused") if message[0] == "#TRACEBACK" else message)
 
     def detach(self) -> socket.socket:
@@ -103,6 +106,7 @@ class Server(managers.Server):
     public = ["open"]  # noqa: RUF012
     listener: _Listener
     opener: Opener
+    on_wrong_key: Callable[[], object]
     _closed = False
     _greetings = threading.BoundedSemaphore(_MAX_GREETINGS)
 
@@ -121,6 +125,7 @@ class Server(managers.Server):
         self.listener.socket.close()
 
     def close(self) -> None:
+        """When this returns, another server can have the address."""
         self._closed = True
         with suppress(OSError):
             self.listener.socket.shutdown(socket.SHUT_RDWR)  # This wakes `accept`.
@@ -146,6 +151,8 @@ class Server(managers.Server):
     def _greet(self, greeting: Any) -> None:
         try:
             self.handle_request(greeting)
+            if greeting.has_wrong_key:
+                self.on_wrong_key()
         finally:
             self._greetings.release()
 

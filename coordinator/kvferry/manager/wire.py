@@ -7,8 +7,9 @@ import socket
 import struct
 import threading
 import weakref
+from array import array
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import msgspec
@@ -100,16 +101,21 @@ class Wire:
         del received[:end]
         return frame
 
-    def send_descriptor(self, fd: int) -> None:
-        socket.send_fds(self.socket, [b"\0"], [fd])
+    def send_descriptors(self, fds: Sequence[int]) -> None:
+        """Raises `OSError` rather than wait. The standard `send_fds` drops its flags."""
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds))]
+        self.socket.sendmsg([b"\0"], rights, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
-    def receive_descriptor(self, timeout: float) -> int:
-        """Receive a file descriptor. No frame may arrive before it."""
-        fds = socket.recv_fds(self.socket, 1, 1)[1] if self._wait(Deadline(timeout)) else []
-        if not fds:
+    def receive_descriptors(self, count: int, timeout: float) -> list[int]:
+        """Receive file descriptors. No frame may arrive before them."""
+        fds = socket.recv_fds(self.socket, 1, count)[1] if self._wait(Deadline(timeout)) else []
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        if len(fds) < count:
+            for fd in fds:
+                os.close(fd)
             raise ConnectionError("no descriptor arrived")
-        os.set_inheritable(fds[0], False)
-        return fds[0]
+        return fds
 
     @property
     def hung_up(self) -> bool:

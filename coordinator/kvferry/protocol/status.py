@@ -43,6 +43,15 @@ class ReplicaStatus(msgspec.Struct):
     ranks: list[RankStatus]
     oldest_task: TaskStatus | None
     aliases: list[str]  # The model's other names, which `pause` and `clear` accept too.
+    identity: str = ""  # Replicas share entries exactly when theirs are equal. It is empty until a rank has joined.
+
+
+class Difference(msgspec.Struct):
+    """Why two replicas that go by one name do not share entries."""
+
+    name: str
+    replicas: tuple[str, str]
+    settings: dict[str, tuple[str, str]]  # The two values of each setting that differs.
 
 
 class Period(msgspec.Struct):
@@ -72,6 +81,10 @@ class Status(msgspec.Struct):
     recent: Period
     since_start: Period
     metrics_url: str | None
+    version: str = ""
+    settings: dict[str, str] = {}  # Without secrets.
+    reserving: int = 0  # Bytes of the host pool that have yet to get their memory.
+    not_sharing: list[Difference] = []
 
 
 class ClearReport(msgspec.Struct):

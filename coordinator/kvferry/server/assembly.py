@@ -1,21 +1,26 @@
 """Builds a core from a config, with the things that it may not hold itself: the pool, the real tiers and the meter."""
 
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from typing import Any
 
 from kvferry.config import Config
+from kvferry.config.server import hide_secret, running_settings
 from kvferry.core.core import Core
 from kvferry.core.index.index import Index
 from kvferry.core.index.misses import Misses
 from kvferry.core.index.policy import POLICIES
+from kvferry.core.index.record import PoolRecord
 from kvferry.core.ledger import Ledger
-from kvferry.device.host_pool import PoolMapping, create_pool
+from kvferry.device.shared_pool import SharedPool
 from kvferry.errors import ConfigError
+from kvferry.manager.admission import Admission
 from kvferry.manager.event_loop import EventLoop
 from kvferry.protocol.status import Status
 from kvferry.server.limits import SPARE_MEMORY, headroom
 from kvferry.server.meter import Meter, Reading
+from kvferry.server.pool_keeper import PoolKeeper
 from kvferry.server.status import status_of
 from kvferry.tiers.base import ThreadedTier, TierContext
 from kvferry.units import Size
@@ -24,73 +29,108 @@ _STAGING = 8 << 30  # For all ranks' staging buffers on their GPUs. One rank tak
 
 
 class Assembly:
-    """Modules for what the config leaves off are not imported, which keeps the start quick."""
+    """It is built while an earlier coordinator may still be serving from the pool, and started when that has ended.
 
-    def __init__(self, config: Config, loop: EventLoop, stack: ExitStack) -> None:
-        """What has to be closed at the end goes on `stack`."""
-        ledger = _open_ledger(config)
-        self.pool_fd = create_pool(config.host.size)
-        counters, misses = Counter[str](), Misses()
-        index = Index("host", ledger, POLICIES[config.host.policy](), misses)
-        mapping = PoolMapping(self.pool_fd, populate=bool(config.disk.path or config.remote.url))
-        self.tiers = _open_tiers(config, TierContext(mapping.buffer, loop.post, counters, misses), ledger)
-        self.meter = Meter(lambda: {**counters, "evicted_blocks": index.evicted_blocks})
-        options: dict[str, Any] = {}
-        if config.coordinator.timeline:
-            from kvferry.server.timeline import Timeline
+    Modules for what the config leaves off are not imported, which keeps the start quick.
+    """
 
-            timeline = stack.enter_context(closing(Timeline(config.coordinator.timeline)))
-            options["replica_task_list"] = timeline.task_list
-        self.core = Core(
-            loop.timers,
-            ledger,
-            index,
-            self.tiers,
-            counters=counters,
-            misses=misses,
-            stall_timeout=config.coordinator.stall_timeout,
-            handoff_capacity=config.handoff.capacity,
-            record_latency=self.meter.record_latency,
-            **options,
-        )
+    def __init__(self, config: Config, pool: SharedPool, loop: EventLoop, admission: Admission) -> None:
+        self.settings = running_settings(config)
+        self._config, self._loop, self._admission = config, loop, admission
         self._metrics_url: str | None = None
-        if config.metrics.port is not None:
+        self._ports = ExitStack()
+        ledger = open_ledger(config, pool.reserved)
+        counters, misses = Counter[str](), Misses()
+        self._keeper = PoolKeeper(pool, config.host.size, loop)
+        record = PoolRecord(pool, self._keeper.mapping.size)
+        index = Index("host", ledger, POLICIES[config.host.policy](), misses, record)
+        self.meter = Meter(
+            lambda: {**counters, "evicted_blocks": index.evicted_blocks, "refused_connections": admission.refused}
+        )
+        with ExitStack() as outputs:
+            context = TierContext(self._keeper.mapping.buffer, loop.post, counters, misses)
+            self.tiers = [outputs.enter_context(closing(tier)) for tier in _open_tiers(config, context, ledger)]
+            options: dict[str, Any] = {}
+            if config.coordinator.timeline:
+                from kvferry.server.timeline import Timeline
+
+                timeline = outputs.enter_context(closing(Timeline(config.coordinator.timeline)))
+                options["replica_task_list"] = timeline.task_list
+            self.core = Core(
+                loop.timers,
+                ledger,
+                index,
+                self.tiers,
+                counters=counters,
+                misses=misses,
+                stall_timeout=config.coordinator.stall_timeout,
+                handoff_capacity=config.handoff.capacity,
+                record_latency=self.meter.record_latency,
+                **options,
+            )
+            self._keeper.adopt(self.core)
+            self._outputs = outputs.pop_all()
+
+    def listen(self) -> None:
+        """Open the ports, other than the coordinator's own address."""
+        if self._config.metrics.port is not None:
             from kvferry.server.endpoint import serving_metrics
 
-            self._metrics_url = stack.enter_context(serving_metrics(config.metrics, self._read, loop.post))
+            metrics = serving_metrics(self._config.metrics, self._read, self._loop.post)
+            self._metrics_url = self._ports.enter_context(metrics)
+
+    def start(self) -> None:
+        """Begin to change the pool."""
+        self._keeper.start(populate=bool(self.tiers))
 
     def status(self) -> Status:
-        return status_of(self.core, self.meter, self._metrics_url)
+        status = status_of(self.core, self.meter)
+        status.problems += [*self._keeper.problems, *self._admission.problems]
+        status.settings = {name: hide_secret(name, text) for name, text in self.settings.items()}
+        status.metrics_url, status.reserving = self._metrics_url, self._keeper.reserving
+        return status
 
     def tick(self) -> None:
         """Call a few times a second."""
         self.meter.tick()
+        if not self.core.host.index.frozen:
+            self._keeper.tick()
         for tier in self.tiers:
-            tier.tick()
+            if not tier.retired:
+                tier.tick()
+
+    def let_go(self) -> None:
+        """Let a successor have the tiers and the pool. Hits from the pool can still be served."""
+        self._outputs.close()
+        self._keeper.let_go(self.core.record, still_writing=any(tier.overdue for tier in self.tiers))
+
+    def close(self) -> None:
+        self._ports.close()
+        self.let_go()
 
     def _read(self) -> tuple[Status, Reading]:
         return self.status(), self.meter.read()
 
 
-def _open_ledger(config: Config) -> Ledger:
+def open_ledger(config: Config, held: int) -> Ledger:
+    """Raises `ConfigError` if the pool cannot fit. `held` is the memory that it has already."""
     available, set_by = headroom()
-    ledger = Ledger({"memory": max(available - SPARE_MEMORY, 0), "host": config.host.size, "staging": _STAGING})
+    memory = max(available - SPARE_MEMORY, 0) + held
+    ledger = Ledger({"memory": memory, "host": config.host.size, "staging": _STAGING})
     if ledger.reserve("host pool", {"memory": config.host.size}) is None:
         raise ConfigError(
-            f"host.size is {config.host.size} but {set_by} has only {Size(ledger.free('memory'))} to spare; "
+            f"host.size is {config.host.size} but {set_by} has only {Size(memory)} to spare; "
             "lower host.size, or make more memory available"
         )
     return ledger
 
 
-def _open_tiers(config: Config, context: TierContext, ledger: Ledger) -> list[ThreadedTier]:
-    tiers: list[ThreadedTier] = []
+def _open_tiers(config: Config, context: TierContext, ledger: Ledger) -> Iterator[ThreadedTier]:
     if config.disk.folders:
         from kvferry.tiers.disk import DiskTier
 
-        tiers.append(DiskTier(context, config.disk.folders, config.disk.size, ledger, POLICIES[config.host.policy]()))
+        yield DiskTier(context, config.disk.folders, config.disk.size, ledger, POLICIES[config.host.policy]())
     if config.remote.url:
         from kvferry.tiers.remote import RemoteTier
 
-        tiers.append(RemoteTier(context, config.remote.url))
-    return tiers
+        yield RemoteTier(context, config.remote.url)

@@ -47,6 +47,7 @@ def serving_metrics(config: MetricsConfig, read: Read, post: Post) -> Iterator[s
         try:
             yield url
         finally:
+            server.socket.shutdown(socket.SHUT_RDWR)  # Or the server would take half a second to notice.
             server.shutdown()
 
 

@@ -21,6 +21,9 @@ _PLAIN_COUNTERS = {
     "failed_transfers": "Transfers whose copy failed, or that lost a rank or their client",
     "cancelled_transfers": "Transfers that their client cancelled",
     "shed_loads": "Loads refused because their replica had too many transfers",
+    "crashes": "Coordinators that ended without closing this pool, which a later one then adopted",
+    "adopted_blocks": "Blocks that this coordinator took over from an earlier one",
+    "refused_connections": "Connections refused for their key or their protocol, or at the limit",
     "shed_stores": "Stores refused because their replica had too many transfers",
 }
 _TIER_COUNTERS = {
@@ -70,6 +73,8 @@ def _gauges(status: Status) -> Iterator[Metric]:
     for name, text, value in (
         ("problems", "Problems that kvferry status lists", len(status.problems)),
         ("cached_blocks", "Blocks in the host pool", status.blocks),
+        ("reserving_bytes", "Bytes of the host pool that have yet to get their memory", status.reserving),
+        ("replicas_not_sharing", "Pairs of replicas with one name and different identities", len(status.not_sharing)),
         ("pins", "Pins on the host pool's blocks", status.pins),
         ("gate_tickets", "Handoffs between admission and delivery", status.handoffs),
         ("gate_capacity_tickets", "The most handoffs that the gate admits", status.gate_capacity),

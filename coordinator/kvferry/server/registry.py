@@ -6,10 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from kvferry.config.server import hide_secret
 from kvferry.core import sessions
 from kvferry.core.core import Core
 from kvferry.core.groups import PayloadMember
 from kvferry.core.requests import Request
+from kvferry.device.shared_pool import SharedPool
 from kvferry.errors import Unavailable
 from kvferry.manager.manager import CoordinatorManager
 from kvferry.manager.wire import Wire
@@ -18,17 +20,19 @@ from kvferry.server.liveness import has_ended, process_of
 
 # Every member of a group has its task list, its barriers and its locks.
 GROUP_METHODS = ("join", "fetch", "ack", "wait_for_ranks", "barrier", "acquire", "release")
-_CACHE_METHODS = ("confirm_epoch", "geometry", "check_serving", "lookup", "load", "store", "cancel")
+_CACHE_METHODS = ("confirm_epoch", "set_identity", "geometry", "check_serving", "lookup", "load", "store", "cancel")
 _HANDOFF_METHODS = ("admit", "watch", "publish", "claim", "deliver", "abort")
+_ADMIN_METHODS = ("status", "compare_settings", "pause", "resume", "clear", "flush")
 _LIVENESS_INTERVAL = 0.25
 
 
 class Host(NamedTuple):
     """What sessions need from the process around the core."""
 
-    pool_fd: int
+    pool: SharedPool
     socket_path: str
     status: Callable[[], Status]
+    settings: dict[str, str]  # With their secrets.
 
 
 def register_sessions(core: Core, host: Host) -> None:
@@ -42,7 +46,7 @@ def register_sessions(core: Core, host: Host) -> None:
     register(
         "client", partial(_Client, core, host), exposed=(*GROUP_METHODS, "locate", *_CACHE_METHODS, *_HANDOFF_METHODS)
     )
-    register("admin", lambda wire: _Admin(core, host), exposed=("status", "pause", "resume", "clear", "flush"))
+    register("admin", lambda wire: _Admin(core, host), exposed=_ADMIN_METHODS)
     register("memory", lambda wire: sessions.MemorySession(core), exposed=("charge",))
 
 
@@ -74,7 +78,7 @@ class _Worker(sessions.WorkerSession, _OnHost):
 
     def send_pool(self, request: Request) -> None:
         try:
-            self._wire.send_descriptor(self._host.pool_fd)
+            self._host.pool.send(self._wire)
         except OSError as error:
             raise Unavailable(f"cannot pass the pool: {error}") from None
         request.reply()
@@ -101,3 +105,10 @@ class _Admin(sessions.AdminSession):
 
     def status(self, request: Request) -> None:
         request.reply(self._host.status())
+
+    def compare_settings(self, request: Request, settings: dict[str, str]) -> None:
+        """Replies with the coordinator's value of each setting that differs."""
+        ours = self._host.settings
+        request.reply(
+            {name: hide_secret(name, ours[name]) for name in ours if settings.get(name, ours[name]) != ours[name]}
+        )

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
+from kvferry.device.pool_file import PoolFile
 from kvferry.errors import AddressInUse, ConfigError
 from kvferry.manager.address import SocketPath, sweep_buffer_sockets
 from kvferry.manager.stdlib import Server
@@ -26,21 +27,25 @@ _LEASE = 0.01
 
 
 class SocketOwner:
-    def __init__(self, socket: SocketPath, key: bytes) -> None:
-        """Take the path over, and remove what a killed coordinator has left there."""
+    def __init__(self, socket: SocketPath, key: bytes, timeout: float = 0.0) -> None:
+        """Take the path over, as soon as it is free, and remove what a killed coordinator has left there."""
         if socket.path.exists() and not socket.path.is_socket():
             raise ConfigError(f"{socket} is not a socket; choose another coordinator.address")
         self._socket, self._key = socket, key
+        self.pool_file = PoolFile(socket)
+        self._restartable = False
         self._lock: BaseFileLock | None = None
         self._server: Server | None = None
         self._inodes: dict[Path, int | None] = {}  # Of the files that this process made.
         self._next_check = 0.0
         self._complaint = ""
         try:
-            self._take_lock()
+            self._take_lock(timeout)
+            self.pool_id = self.pool_file.adoptable_pool()  # Until `name_pool`, it is the last coordinator's.
             self._write_key()
         except Timeout:
-            raise AddressInUse(f"another coordinator already serves {socket}; stop it, or choose another") from None
+            mend = "`kvferry serve --replace` takes over from it, and `kvferry stop` ends it"
+            raise AddressInUse(f"another coordinator already serves {socket}; {mend}") from None
         except OSError as error:
             raise ConfigError(f"cannot listen on {socket}: {error}") from None
         self._may_serve_at = time.monotonic() + _LEASE
@@ -50,6 +55,22 @@ class SocketOwner:
         time.sleep(max(self._may_serve_at - time.monotonic(), 0))
         self._start_server = start_server
         self._bind()
+
+    def name_pool(self, pool_id: int) -> None:
+        """From now on, no other pool can be adopted at this address."""
+        self.pool_id = pool_id
+        self.pool_file.write(pool_id)
+        self._inodes[self.pool_file.path] = _inode(self.pool_file.path)
+
+    def allow_restart(self, allowed: bool) -> None:
+        """Say whether engines may start a coordinator here when they find none."""
+        self._restartable, path = allowed, self._socket.restart_file
+        if allowed:
+            os.close(os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600))
+            self._inodes[path] = _inode(path)
+        else:
+            self._inodes.pop(path, None)
+            path.unlink(missing_ok=True)
 
     def still_owns(self, now: float) -> bool:
         """Call before answering requests. It makes missing files again, and is False once the path is another's."""
@@ -62,9 +83,10 @@ class SocketOwner:
             if socket.lock_file in changed:
                 if _inode(socket.lock_file) is not None:
                     return False
-                self._take_lock()
+                self._take_lock(0)
             if changed:
                 self._write_key()
+                self.allow_restart(self._restartable)
                 self._bind()
                 log.warning("the files of %s were deleted, and have been made again", socket)
         except Timeout:
@@ -76,21 +98,23 @@ class SocketOwner:
         return True
 
     def close(self) -> None:
-        """Leave nothing but the lock file, and touch nothing that a successor has made."""
+        """Leave the lock file, and what the pool's adoption needs if anyone has it. Touch nothing of a successor's."""
         if self._server:
             self._server.close()
         with suppress(OSError):
             if _inode(self._socket.lock_file) == self._inodes[self._socket.lock_file]:
                 self._socket.path.unlink(missing_ok=True)
-                self._socket.key_file.unlink(missing_ok=True)
+                if self.pool_id is None or not self.pool_file.is_held(self.pool_id):
+                    self._socket.key_file.unlink(missing_ok=True)
+                    self.pool_file.path.unlink(missing_ok=True)
                 sweep_buffer_sockets(self._socket.path.parent)
         if self._lock:
             self._lock.release()
 
-    def _take_lock(self) -> None:
+    def _take_lock(self, timeout: float) -> None:
         self._socket.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = FileLock(self._socket.lock_file, timeout=0, mode=0o600)
-        lock.acquire()
+        lock = FileLock(self._socket.lock_file, timeout=timeout, mode=0o600)
+        lock.acquire(poll_interval=_LEASE)
         self._lock = lock
         self._inodes[self._socket.lock_file] = _inode(self._socket.lock_file)
 
@@ -100,6 +124,8 @@ class SocketOwner:
         with open(self._socket.key_file, "xb", opener=partial(os.open, mode=0o600)) as file:
             file.write(self._key)
         self._inodes[self._socket.key_file] = _inode(self._socket.key_file)
+        if self.pool_id is not None:
+            self.name_pool(self.pool_id)
 
     def _bind(self) -> None:
         old, self._server = self._server, self._start_server()

@@ -9,27 +9,36 @@ from kvferry.core.core import Core
 from kvferry.core.replicas import ReplicaGroup
 from kvferry.protocol.ranks import describe, ranks_in
 from kvferry.protocol.status import RankStatus, ReplicaStatus, Status, TaskStatus
+from kvferry.protocol.version import Version
 from kvferry.server.meter import Meter, between
+from kvferry.server.sharing import differences, identity_of
+from kvferry.units import Size
 
 _SLOW_TASK = 2.0  # Seconds. A task this old is worth a look, well before its rank counts as stalled.
 
 
-def status_of(core: Core, meter: Meter, metrics_url: str | None) -> Status:
+def status_of(core: Core, meter: Meter) -> Status:
+    """What the core knows. The process around it adds the rest."""
     replicas = [core.replicas[name] for name in sorted(core.replicas)]
     tiers = {"host": True} | {tier.name: tier.available for tier in core.tiers.tiers}
+    identities = {replica: identity_of(replica) for replica in replicas}
     gate, now = core.handoffs.gate, meter.read()
-    problems = [problem for replica in replicas for problem in _replica_problems(replica)]
+    problems = [problem for replica in replicas for problem in _replica_problems(replica, core.host.index.capacity)]
     for tier in core.tiers.tiers:
-        if tier.problem or not tier.available:
+        if (tier.problem or not tier.available) and not tier.retired:
             state = "" if tier.available else " is unavailable"
             problems.append(f"the {tier.name} tier{state}: {tier.problem or 'the log says why'}")
     problems += [f"{models} paused; `kvferry resume` carries on" for models in _paused_models(core.models.paused)]
+    if core.host.index.frozen:
+        problems.append(
+            "a successor is taking over, and until it has, nothing is stored; if that lasts, end the successor"
+        )
     if gate.held >= gate.capacity:
         problems.append("the gate is full, so new handoffs are refused; add decode replicas, or raise handoff.capacity")
     return Status(
         pid=os.getpid(),
         problems=problems,
-        replicas=[_replica_status(core, replica) for replica in replicas],
+        replicas=[_replica_status(core, replica, identities[replica]) for replica in replicas],
         tiers=tiers,
         ledger=core.ledger.snapshot(),
         blocks=core.host.index.blocks,
@@ -39,11 +48,13 @@ def status_of(core: Core, meter: Meter, metrics_url: str | None) -> Status:
         counters=now.counters,
         recent=between(meter.latest[0], now, list(tiers)),
         since_start=between(meter.first, now, list(tiers)),
-        metrics_url=metrics_url,
+        metrics_url=None,
+        version=str(Version()),
+        not_sharing=list(differences(replicas, identities, core.models)),
     )
 
 
-def _replica_status(core: Core, replica: ReplicaGroup) -> ReplicaStatus:
+def _replica_status(core: Core, replica: ReplicaGroup, identity: str) -> ReplicaStatus:
     absent, stalled, model = replica.join_barrier.missing, replica.stalled, replica.spec.model
     tasks_by_mask = Counter(replica.tasks.unanswered.values())
     ranks = [
@@ -54,7 +65,8 @@ def _replica_status(core: Core, replica: ReplicaGroup) -> ReplicaStatus:
         for rank in range(replica.size)
     ]
     paused, aliases = core.models.is_paused(model), core.models.aliases_of(model)
-    return ReplicaStatus(*replica.name, model, paused, len(replica.transfers), ranks, _oldest_task(replica), aliases)
+    oldest_task = _oldest_task(replica)
+    return ReplicaStatus(*replica.name, model, paused, len(replica.transfers), ranks, oldest_task, aliases, identity)
 
 
 def _oldest_task(replica: ReplicaGroup) -> TaskStatus | None:
@@ -65,7 +77,9 @@ def _oldest_task(replica: ReplicaGroup) -> TaskStatus | None:
     return None
 
 
-def _replica_problems(replica: ReplicaGroup) -> Iterator[str]:
+def _replica_problems(replica: ReplicaGroup, pool_size: int) -> Iterator[str]:
+    if replica.page_size > pool_size:
+        yield f"one block of {replica.label} takes {Size(replica.page_size)}, so none is cached; raise host.size"
     if absent := replica.join_barrier.missing:
         yield f"{replica.label} is without {describe(absent)}, and moves nothing until it has every rank"
     if replica.stalled:

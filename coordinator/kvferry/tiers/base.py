@@ -14,6 +14,7 @@ from kvferry.core.index.misses import Misses
 from kvferry.core.index.runs import NamespaceIndex
 from kvferry.core.tier import Tier
 from kvferry.device.affinity import AffinityPool
+from kvferry.errors import Unavailable
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -61,6 +62,9 @@ class ThreadedTier(Tier):
 
     def _run(self, thread: Hashable, work: Callable[[], T], then: Callable[[T | Exception], object]) -> None:
         """Run `work` on the named thread, then call `then` on the core's thread with its result or exception."""
+        if self.retired:
+            self.context.post(lambda: then(Unavailable(f"the {self.name} tier has been handed to a successor")))
+            return
 
         def deliver(future: Future[T]) -> None:
             error = future.exception()
@@ -70,6 +74,8 @@ class ThreadedTier(Tier):
 
     def _report_error(self, error: object) -> None:
         """Count a failure, and log it unless it is the same as the last."""
+        if self.retired:
+            return
         self.context.counters[f"{self.name}_errors"] += 1
         if str(error) != self._last_error:
             self._last_error = str(error)

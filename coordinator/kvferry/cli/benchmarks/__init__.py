@@ -141,4 +141,6 @@ def private_config(overrides: Mapping[str, object]) -> Iterator[Config]:
 @contextmanager
 def private_coordinator(overrides: Mapping[str, object]) -> Iterator[Coordinator]:
     with private_config(overrides) as config, Coordinator(config) as coordinator:
+        while coordinator.status().reserving and not coordinator.status().problems:  # It would disturb the timing.
+            time.sleep(0.05)
         yield coordinator

@@ -7,6 +7,7 @@ from itertools import accumulate
 from kvferry.core.index.misses import Misses
 from kvferry.core.index.pages import PageAllocator, Pages, no_pages
 from kvferry.core.index.policy import Lru, QueueEntry
+from kvferry.core.index.record import PoolRecord
 from kvferry.core.index.runs import NamespaceIndex, Run
 from kvferry.core.index.table import KeyTable
 from kvferry.core.index.tree import RunTree
@@ -30,10 +31,17 @@ class Evictor:
     """Frees the pages of one index, in the policy's order as far as the sizes of the pages allow."""
 
     def __init__(
-        self, tier: str, ledger: Ledger, tree: RunTree, allocator: PageAllocator, policy: Lru, misses: Misses | None
+        self,
+        tier: str,
+        ledger: Ledger,
+        tree: RunTree,
+        allocator: PageAllocator,
+        policy: Lru,
+        misses: Misses | None,
+        record: PoolRecord,
     ) -> None:
         self.evicted_blocks = 0
-        self._tier, self._ledger, self._misses = tier, ledger, misses
+        self._tier, self._ledger, self._misses, self._record = tier, ledger, misses, record
         self._tree, self._allocator, self._policy = tree, allocator, policy
         self._sweep = 0  # The offset from which the next search also tries slots that no victim leads to.
 
@@ -276,6 +284,7 @@ class Evictor:
             self._misses.note(keys, "cleared" if namespace.cleared else "evicted")
         if not namespace.cleared:
             namespace.runs.remove(keys)
+            self._record.note_free(namespace.page_size, pages.tobytes())
         self._ledger.evict(self._tier, blocks * namespace.page_size)
         run.truncate(kept)
         return pages

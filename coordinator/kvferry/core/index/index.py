@@ -9,15 +9,20 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 from kvferry.core.index.evictor import Evictor
 from kvferry.core.index.misses import Misses
 from kvferry.core.index.pages import PageAllocator, Pages, no_pages
 from kvferry.core.index.policy import Lru, Use
+from kvferry.core.index.record import PoolRecord
 from kvferry.core.index.runs import Match, NamespaceIndex, Run, Stamp
 from kvferry.core.index.tree import RunTree
 from kvferry.core.ledger import Ledger, Token
 from kvferry.protocol.keys import KEY_SIZE, split
+
+if TYPE_CHECKING:  # It needs numpy, which a coordinator that starts empty does without.
+    from kvferry.core.index.restore import Contents
 
 _MIN_NAMESPACES = 16  # Empty namespaces are kept while there are fewer than this many in all.
 
@@ -48,16 +53,21 @@ class WriteReservation(ReadPin):
 class Index:
     """The contents of the ledger's pool named `tier`, which it has to itself. Keys are packed into one string."""
 
-    def __init__(self, tier: str, ledger: Ledger, policy: Lru, misses: Misses | None = None) -> None:
+    def __init__(
+        self, tier: str, ledger: Ledger, policy: Lru, misses: Misses | None = None, record: PoolRecord | None = None
+    ) -> None:
         self.tier = tier
         self.capacity = ledger.free(tier)
         self.pins = 0
+        self.record = record or PoolRecord()
+        self.growing = False  # While `limit` is on its way up, free pages are coming, and so nothing is evicted.
+        self.frozen = False  # While a successor reads the record, no page is handed out.
         self._namespaces: dict[bytes, NamespaceIndex] = {}
         self._ledger = ledger
         self._policy = policy
         self._allocator = PageAllocator(self.capacity)
         self._tree = RunTree(self._allocator)
-        self._evictor = Evictor(tier, ledger, self._tree, self._allocator, policy, misses)
+        self._evictor = Evictor(tier, ledger, self._tree, self._allocator, policy, misses, self.record)
         policy.start(self.capacity)
 
     @property
@@ -68,6 +78,36 @@ class Index:
     def evicted_blocks(self) -> int:
         return self._evictor.evicted_blocks
 
+    @property
+    def limit(self) -> int:
+        """The offset beyond which no page is handed out. It is below the capacity while some of that is unusable."""
+        return self._allocator.limit
+
+    @limit.setter
+    def limit(self, offset: int) -> None:
+        self._allocator.limit = offset
+
+    def restore(self, contents: "Contents") -> None:
+        """Fill the index, which must be new."""
+        self._namespaces.update({namespace.digest: namespace for namespace in contents.namespaces})
+        if len(contents.keys):
+            contents.restore(self._tree, self._allocator, self._policy)
+            token = self._ledger.reserve(self.tier, {self.tier: self.capacity - self._allocator.free})
+            assert token
+            self._ledger.keep(token)
+
+    def quarantine(self, page_size: int, pages: Pages, owner: str) -> WriteReservation:
+        """Keep free pages out of use until `release`, because something that this index never saw may write them."""
+        reservation = WriteReservation(NamespaceIndex(b"", page_size, ""), pages=pages)
+        self._allocator.take_exactly(page_size, pages)
+        reservation.token = self._ledger.reserve(owner, {self.tier: len(pages) * page_size})
+        self.abandon(reservation)
+        return reservation
+
+    def has(self, namespace: NamespaceIndex) -> bool:
+        """False once the namespace has been cleared or replaced."""
+        return self._namespaces.get(namespace.digest) is namespace
+
     def models(self) -> set[str]:
         """The models that have blocks here."""
         return {namespace.model for namespace in self._namespaces.values() if any(namespace.runs.shards)}
@@ -76,8 +116,10 @@ class Index:
         """The index of one namespace. Ask anew for each operation, because an empty or cleared one is replaced."""
         if digest not in self._namespaces:
             if len(self._namespaces) >= _MIN_NAMESPACES:
-                for empty in [one for one in self._namespaces.values() if not any(one.runs.shards)]:
-                    self._evictor.discard_keys(self._namespaces.pop(empty.digest))
+                empty = [one for one in self._namespaces.values() if not any(one.runs.shards)]
+                self.record.forget(empty)
+                for namespace in empty:
+                    self._evictor.discard_keys(self._namespaces.pop(namespace.digest))
             self._namespaces[digest] = NamespaceIndex(digest, page_size, model)
         return self._namespaces[digest]
 
@@ -105,6 +147,7 @@ class Index:
             pin.pages += match.run.pages(match.start, match.stop)
             self._pin_run(pin, self._cut_after(match))
         self._policy.use(pin.runs, Use.LOAD)
+        self.record.note_used(namespace.page_size, pin.pages[-1:].tobytes())
         return pin
 
     def pin_more(self, pin: ReadPin, keys: bytes) -> Pages:
@@ -136,7 +179,7 @@ class Index:
                 continue
             rest = keys[position * KEY_SIZE :]
             wanted = namespace.runs.absent_prefix(rest)
-            pages = self._evictor.make_room(namespace.page_size, wanted)
+            pages = self._find_pages(namespace.page_size, wanted)
             if pages:
                 for start, stop, stamp in self._policy.recall(namespace, rest[: len(pages) * KEY_SIZE]):
                     self._add_pending(reservation, rest[start * KEY_SIZE : stop * KEY_SIZE], pages[start:stop], stamp)
@@ -145,6 +188,7 @@ class Index:
             position = position + wanted if len(pages) == wanted else total
         if reservation.pages:
             reservation.token = self._ledger.reserve(owner, {self.tier: len(reservation.pages) * namespace.page_size})
+            self.record.note_writing(namespace.page_size, reservation.pages.tobytes())
         self._policy.use(reservation.runs, Use.EXTEND if before else Use.STRAY if parent else Use.STORE)
         return reservation
 
@@ -154,6 +198,7 @@ class Index:
             reservation.token = None
             for run in reservation.fresh:
                 run.ready, run.stored_at = True, stored_at
+                self.record.note_ready(run)
 
     def abandon(self, reservation: WriteReservation) -> None:
         """Give up on a reservation, so that others can store its blocks. Its pages are quarantined until `release`."""
@@ -168,6 +213,7 @@ class Index:
             self.abandon(pin)
             self._ledger.confirm_drained(pin.token)
             self._allocator.give(pin.namespace.page_size, pin.pages)
+            self.record.note_free(pin.namespace.page_size, pin.pages.tobytes())
             pin.token = None
         self.pins -= len(pin.runs)
         for run in pin.runs:
@@ -180,8 +226,9 @@ class Index:
 
         `collect` frees their pages, and `release` those that are pinned.
         """
-        blocks = 0
-        for namespace in [one for one in self._namespaces.values() if model in (None, one.model)]:
+        blocks, namespaces = 0, [one for one in self._namespaces.values() if model in (None, one.model)]
+        self.record.forget(namespaces)
+        for namespace in namespaces:
             del self._namespaces[namespace.digest]
             blocks += len(namespace.runs)
             namespace.cleared = True
@@ -235,6 +282,11 @@ class Index:
             assert len(run.keys) in (0, run.blocks * KEY_SIZE)
             assert run.pins or run.children or (run.offsets and run.queued), "a leaf can never be evicted"
             assert all(map(namespace.runs.get, split(run.keys))), "a block cannot be found by its key"
+
+    def _find_pages(self, size: int, wanted: int) -> Pages:
+        if self.frozen:
+            return no_pages()
+        return self._allocator.take(size, wanted) if self.growing else self._evictor.make_room(size, wanted)
 
     def _cut_after(self, match: Match) -> Run:
         """The matched run, less any end that the prompt does not share, which must age on its own."""

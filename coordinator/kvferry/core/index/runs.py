@@ -85,6 +85,7 @@ class NamespaceIndex:
     model: str
     runs: KeyTable[Run] = field(default_factory=KeyTable)
     cleared: bool = False  # Nothing is found in a cleared namespace, even if it is stored afterwards.
+    number_in_record: int = 0  # It is 0 until the pool's record has an entry of this namespace.
 
     def match(self, keys: bytes, first: int = 0) -> Match | None:
         """As much as one run holds of `keys`, from key number `first` on."""

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import torch
 
+from kvferry.client.autostart import ensure_coordinator
 from kvferry.client.client import Client
-from kvferry.client.coordinator import ensure_coordinator
 from kvferry.client.worker import Worker
 from kvferry.config import Config
 from kvferry.errors import Unavailable

@@ -11,7 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from vllm.v1.kv_cache_interface import group_kernel_blocks
 
-from kvferry.client.coordinator import ensure_coordinator
+from kvferry.client.autostart import ensure_coordinator
 from kvferry.client.worker import Worker
 from kvferry.device.compute import follow_current_streams
 from kvferry.engines.common.options import config_from

@@ -1,0 +1,26 @@
+"""Status says which replicas share entries, and why two that serve one model do not."""
+
+from msgspec.structs import replace
+
+from support import SMALL, Engine, cli, eventually
+
+
+def test_status_names_the_setting_that_keeps_two_servers_apart(coordinator, stack):
+    engines = [Engine(stack, coordinator.address, name=name, aliases=["llama"]) for name in "abc"]
+    for engine, dtype in zip(engines, ["auto", "auto", "fp8\x1b[2J"], strict=True):
+        engine.client.set_identity({"weights": "1234", "kv_cache_dtype": dtype, "long": "x" * 1000})
+    expected = [{"kv_cache_dtype": ("auto", "fp8\x1b[2J")}]
+    eventually(lambda: [one.settings for one in coordinator.status().not_sharing] == expected)
+    first, second, third = (replica.identity for replica in coordinator.status().replicas)
+    assert first == second != third
+    shown = cli("status").stdout
+    assert f"llama (small)  {first}" in shown
+    assert "kv_cache_dtype is auto in the first, and fp8\\x1b[2J in the second" in shown
+
+
+def test_a_block_size_is_named_and_other_models_are_not_compared(coordinator, stack):
+    Engine(stack, coordinator.address)
+    Engine(stack, coordinator.address, model=replace(SMALL, block_tokens=8), dp_rank=1)
+    Engine(stack, coordinator.address, model=replace(SMALL, name="another"), dp_rank=2)
+    [difference] = coordinator.status().not_sharing
+    assert (difference.name, difference.settings["block_tokens"]) == ("small", ("4", "8"))

@@ -1,0 +1,382 @@
+"""The host pool's entries outlive their coordinator: through a crash, a stop, an upgrade and new settings."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import pytest
+
+import kvferry
+from kvferry.config import ModelConfig
+from kvferry.device.host_pool import PIECE
+from kvferry.manager.child import Child
+from support import PAGE, WAIT, Engine, Gate, at_rest, cli, eventually
+
+LARGER = ModelConfig("larger", layers=3, kv_heads=4, head_dim=8, block_tokens=4)
+
+
+class Served:
+    """A `kvferry serve` process, at the test's default address unless it is given another."""
+
+    def __init__(self, stack, *arguments, settings=None, package=None):
+        settings = {"host.size": f"{64 * PAGE}B"} | (settings or {})
+        command = [
+            sys.executable,
+            "-m",
+            "kvferry",
+            "serve",
+            *arguments,
+            *(f"--set={k}={v}" for k, v in settings.items()),
+        ]
+        environment = os.environ | ({"PYTHONPATH": str(package)} if package else {})
+        self.process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment
+        )
+        stack.enter_context(self.process)
+        stack.callback(self.process.kill)
+        self.is_serving = self.process.stdout.readline().startswith("Serving")
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def outcome(self):
+        return self.process.wait(WAIT), self.process.stderr.read()
+
+
+def copy_of_package(folder, *edits):
+    package = shutil.copytree(Path(kvferry.__file__).parent, folder / "other" / "kvferry", symlinks=True)
+    for file, old, new in edits:
+        text = (package / file).read_text()
+        assert old in text
+        (package / file).write_text(text.replace(old, new))
+    return package.parent
+
+
+NEXT_RELEASE = "__init__.py", f'"{kvferry.__version__}"', '"9.9.9"'
+NEXT_PROTOCOL = "protocol/version.py", "PROTOCOL = ", "PROTOCOL = 1 + "
+
+
+def crash(coordinator):
+    os.kill(coordinator.pid, signal.SIGKILL)
+    eventually(lambda: not coordinator.running)
+
+
+def rejoined(*engines):
+    for engine in engines:
+        engine.client.wait_until_serving(WAIT)
+
+
+def pools_of():
+    links = []
+    for fd in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            links += [fd] * ("kvferry-pool" in str(fd.readlink()))
+    return links
+
+
+def mappings_of_pools():
+    return Path("/proc/self/maps").read_text().count("kvferry-pool")
+
+
+def memory_of_pool():
+    return pools_of()[0].stat().st_blocks * 512
+
+
+@pytest.mark.parametrize("end", [crash, kvferry.Coordinator.stop])
+def test_a_new_coordinator_adopts_every_entry_from_the_workers(coordinator, stack, end):
+    engines = [Engine(stack, coordinator.address, tp=2), Engine(stack, coordinator.address, model=LARGER, dp_rank=1)]
+    prompts = [(engine, engine.keys(number, 5)) for number in range(3) for engine in engines]
+    prompts.append((engines[0], engines[0].client.keys([0, *range(7), *[9] * 12])))  # It parts ways with the first.
+    for engine, keys in prompts:
+        assert engine.store(keys) == 5
+    blocks, copy_engine = coordinator.status().blocks, engines[0].workers[0]._service.copy_engine
+    for _ in range(2):
+        end(coordinator)
+        coordinator.start()
+        rejoined(*engines)
+        assert [engine.load(keys) for engine, keys in prompts] == [5] * len(prompts)
+    status = coordinator.status()
+    assert (status.blocks, status.counters["adopted_blocks"]) == (blocks, blocks)
+    assert status.counters["crashes"] == (2 if end is crash else 0)
+    assert engines[0].workers[0]._service.copy_engine is copy_engine  # So nothing was mapped or pinned again.
+    assert at_rest(status)
+
+
+def test_what_was_evicted_or_cleared_stays_gone(start, stack):
+    coordinator = start({"host.size": f"{12 * PAGE}B", "host.policy": "lru"})
+    small, larger = Engine(stack, coordinator.address), Engine(stack, coordinator.address, model=LARGER, dp_rank=1)
+    assert small.store(small.keys(1, 12)) == 12
+    assert larger.store(larger.keys(2, 4)) == 4
+    left = small.client.lookup(small.keys(1, 12))
+    coordinator.clear("larger")
+    crash(coordinator)
+    coordinator.start()
+    rejoined(small, larger)
+    assert 0 < small.load(small.keys(1, 12)) == left < 12
+    assert larger.load(larger.keys(2, 4)) == 0
+
+
+def test_a_pause_and_the_models_names_outlast_a_crash(coordinator, stack):
+    engine = Engine(stack, coordinator.address)
+    with ExitStack() as earlier:
+        other = Engine(earlier, coordinator.address, model=LARGER, dp_rank=1, aliases=["served name"])
+        other.store(other.keys(1, 3))
+    coordinator.pause("small")
+    crash(coordinator)
+    coordinator.start()
+    rejoined(engine)
+    assert [replica.paused for replica in coordinator.status().replicas] == [True]
+    assert coordinator.clear("served name").blocks == {"host": 3}
+
+
+def test_pages_that_an_old_copy_may_still_write_are_neither_served_nor_reused(start, stack):
+    coordinator = start({"host.size": f"{8 * PAGE}B"})
+    slow, other = Engine(stack, coordinator.address), Engine(stack, coordinator.address, dp_rank=1)
+    gate, half_written = Gate(slow.workers[0]), slow.keys(1, 4)
+    stack.callback(gate.open.set)
+    slow.begin_store(half_written)
+    gate.await_copy()
+    crash(coordinator)
+    coordinator.start()
+    rejoined(other)
+    assert coordinator.status().ledger.pools["host"].quarantined == 4 * PAGE
+    assert other.store(other.keys(2, 8)) == 4
+    assert other.load(half_written) == 0
+    gate.open.set()
+    eventually(lambda: at_rest(coordinator.status()))
+    assert other.load(other.keys(2, 8)) == 4
+    assert other.store(other.keys(2, 8)) == 8
+
+
+def test_a_pool_that_a_clear_never_reached_is_not_adopted(coordinator, stack):
+    sleeper = Child("the sleeper", "victims:rank_1")
+    stack.callback(sleeper.stop, 0)
+    sleeper.send([coordinator.address])
+    sleeper.receive(None, 4 * WAIT)
+    engine = Engine(stack, coordinator.address, dp_rank=1)
+    keys = engine.keys(1, 4)
+    engine.store(keys)
+    engine.workers[0].close()
+    sleeper.process.send_signal(signal.SIGSTOP)
+    crash(coordinator)
+    coordinator.start()  # It waits for the sleeper in vain, and makes a new pool.
+    coordinator.clear()
+    crash(coordinator)
+    sleeper.process.send_signal(signal.SIGCONT)
+    coordinator.start()
+    engine.workers[0].start()
+    rejoined(engine)
+    assert engine.load(keys) == 0
+
+
+def test_a_coordinator_that_names_no_pool_in_between_prevents_adoption(coordinator, stack):
+    engine = Engine(stack, coordinator.address)
+    engine.store(engine.keys(1, 4))
+    crash(coordinator)
+    key_file = Path(f"{coordinator.address}.key")
+    key_file.unlink()  # This is all that release 0.1.0 changes, and it may have served a clear.
+    key_file.write_text("its key")
+    coordinator.start()
+    rejoined(engine)
+    assert engine.load(engine.keys(1, 4)) == 0
+
+
+def test_the_memory_comes_back_when_nothing_holds_the_pool(coordinator, stack):
+    before, mapped_before = len(pools_of()), mappings_of_pools()
+    with ExitStack() as inner:
+        engine = Engine(inner, coordinator.address)
+        engine.store(engine.keys(1, 4))
+        crash(coordinator)
+        assert len(pools_of()) > before
+        if not (child := os.fork()):
+            os._exit(len(pools_of()))
+        assert os.waitpid(child, 0)[1] == 0
+    assert len(pools_of()) == before
+    assert mappings_of_pools() == mapped_before
+
+
+def test_workers_let_go_of_a_pool_that_nothing_could_adopt(coordinator, stack, folder):
+    before = len(pools_of())
+    Engine(stack, coordinator.address)
+    crash(coordinator)
+    shutil.rmtree(Path(coordinator.address).parent)
+    eventually(lambda: len(pools_of()) == before)
+
+
+def test_writes_that_were_owed_at_a_crash_reach_the_disk(stack, folder):
+    disk = {"disk.path": str(folder / "disk"), "disk.size": "8MiB", "host.size": "1MiB"}
+    coordinator = kvferry.Coordinator(kvferry.Config.load(None, disk))
+    stack.callback(coordinator.stop)
+    with ExitStack() as inner:
+        child = Child("the coordinator", "faulty_coordinators:never_write_to_disk")
+        inner.callback(child.stop)
+        child.send(coordinator.config.to_builtins())
+        engine = Engine(inner, child.receive(str, WAIT))
+        assert engine.store(engine.keys(1, 6)) == 6
+        child.process.kill()
+        child.process.wait()
+        coordinator.start()
+        coordinator.flush()
+    coordinator.stop()
+    coordinator.start()
+    engine = Engine(stack, coordinator.address)
+    assert coordinator.status().blocks == 0
+    assert engine.load(engine.keys(1, 6)) == 6
+
+
+def test_replace_keeps_entries_with_no_worker_and_applies_a_new_config(stack, folder):
+    first = Served(stack)
+    with ExitStack() as inner:
+        engine = Engine(inner, None)
+        assert engine.store(engine.keys(1, 64)) == 64
+    settings = {"host.size": f"{128 * PAGE}B", "disk.path": folder / "disk", "disk.size": "8MiB"}
+    second = Served(stack, "--replace", settings=settings)
+    assert first.outcome()[0] == 0
+    engine, status = Engine(stack, None), kvferry.Admin().status()
+    assert (status.pid, list(status.tiers), status.counters["crashes"]) == (second.process.pid, ["host", "disk"], 0)
+    assert engine.store(engine.keys(2, 64)) == 64
+    assert (engine.load(engine.keys(1, 64)), kvferry.Admin().status().blocks) == (64, 128)
+
+
+def test_a_smaller_pool_keeps_the_entries_that_were_used_last_and_gives_memory_back(stack):
+    model = ModelConfig("wide", layers=4, kv_heads=8, head_dim=128, block_tokens=16)
+    page = model.shard_size(1)
+    Served(stack, settings={"host.size": 32 * page})
+    engine = Engine(stack, None, model=model, blocks=8)
+    for number in range(8):
+        assert engine.store(engine.keys(number, 4)) == 4
+    engine.load(engine.keys(1, 4))
+    Served(stack, "--replace", settings={"host.size": 14 * page})
+    rejoined(engine)
+    kvferry.Admin().flush()
+    assert [engine.load(engine.keys(number, 4)) for number in range(8)] == [0, 4, 0, 0, 0, 2, 4, 4]
+    eventually(lambda: memory_of_pool() <= 14 * page + (2 << 20))
+    assert engine.store(engine.keys(9, 8)) == 8
+    Served(stack, "--replace", settings={"host.size": 32 * page})
+    rejoined(engine)
+    assert engine.load(engine.keys(9, 8)) == 8
+
+
+@pytest.mark.parametrize("fault", ["memory", "disk", "port"])
+def test_a_replacement_that_cannot_work_says_why_and_loses_nothing(stack, folder, fault):
+    first = Served(stack)
+    engine = Engine(stack, None)
+    engine.store(engine.keys(1, 8))
+    (folder / "a file").touch()
+    settings, complaint = {
+        "memory": ({"host.size": "900TiB"}, "lower host.size"),
+        "disk": ({"disk.path": folder / "a file", "host.size": f"{4 * PAGE}B"}, "a file"),
+        "port": ({"metrics.port": 1, "metrics.host": "no such host", "host.size": f"{4 * PAGE}B"}, "metrics.port"),
+    }[fault]
+    status, said = Served(stack, "--replace", settings=settings).outcome()
+    assert (status, complaint in said) == (2, True)
+
+    def stores_again():
+        with suppress(kvferry.Unavailable):
+            return engine.store(engine.keys(2, 8)) == 8
+
+    eventually(stores_again)
+    assert (engine.load(engine.keys(1, 8)), kvferry.Admin().status().pid) == (8, first.process.pid)
+
+
+def test_every_store_that_was_reported_survives_replacements_under_load(stack, monkeypatch):
+    monkeypatch.setenv("KVFERRY_KEY", "a key")
+    settings = {"host.size": "64MiB", "coordinator.address": "tcp://127.0.0.1:0", "metrics.port": 0}
+    with kvferry.Coordinator(kvferry.Config.load(None, settings)) as first:
+        port = first.status().metrics_url.rsplit(":")[-1].partition("/")[0]
+        settings |= {"coordinator.address": first.address, "metrics.port": port}
+        engine, stored, done = Engine(stack, first.address, tp=2), [], threading.Event()
+
+        def keep_storing():
+            for number in range(1, 8000):
+                keys = engine.keys(number, 2)
+                try:
+                    stored.append(keys[: engine.store(keys)])
+                except kvferry.Unavailable:
+                    for worker in engine.workers:
+                        worker.drain()
+                if done.wait(0.002):
+                    return
+
+        thread = threading.Thread(target=keep_storing)
+        thread.start()
+        try:
+            assert [Served(stack, "--replace", settings=settings).is_serving for _ in range(2)] == [True, True]
+        finally:
+            done.set()
+            thread.join()
+        rejoined(engine)
+        assert any(stored)
+        assert [engine.load(keys) for keys in stored] == list(map(len, stored))
+
+
+def test_compatible_releases_work_together_in_either_order(stack, folder):
+    later = copy_of_package(folder, NEXT_RELEASE)
+    Served(stack)
+    engine = Engine(stack, None)
+    engine.store(engine.keys(1, 8))
+    for package, release in (later, "9.9.9"), (None, kvferry.__version__):
+        Served(stack, "--replace", package=package)
+        rejoined(engine)
+        assert kvferry.Admin().status().version.startswith(release)
+        assert engine.load(engine.keys(1, 8)) == 8
+
+
+def test_another_protocol_is_refused_and_listed_but_hands_its_pool_over(stack, folder):
+    later = copy_of_package(folder, NEXT_RELEASE, NEXT_PROTOCOL)
+    Served(stack)
+    engine = Engine(stack, None)
+    engine.store(engine.keys(1, 8))
+    Served(stack, "--replace", package=later)
+    with pytest.raises(kvferry.Refused, match=r"is kvferry 9\.9\.9 .* upgrade kvferry here"):
+        kvferry.Admin().status()
+    assert (
+        f"kvferry {kvferry.__version__} (protocol" in cli("status", env=os.environ | {"PYTHONPATH": str(later)}).stdout
+    )
+    assert engine.client.lookup(engine.keys(1, 8)) == 0
+    Served(stack, "--replace")
+    rejoined(engine)
+    assert engine.load(engine.keys(1, 8)) == 8
+
+
+def test_a_record_of_another_format_is_not_adopted(stack, folder):
+    later = copy_of_package(folder, ("device/shared_pool.py", "RECORD_FORMAT = ", "RECORD_FORMAT = 1 + "))
+    first = Served(stack)
+    engine = Engine(stack, None)
+    engine.store(engine.keys(1, 8))
+    assert Served(stack, "--replace", package=later).is_serving
+    assert first.outcome()[0] == 0
+    rejoined(engine)
+    assert (engine.load(engine.keys(1, 8)), engine.store(engine.keys(1, 8))) == (0, 8)
+
+
+def test_replace_starts_a_coordinator_where_there_is_none(stack):
+    assert Served(stack, "--replace").is_serving
+
+
+@pytest.mark.parametrize("stalled", [False, True])
+def test_stop_ends_a_coordinator_in_order(stack, stalled):
+    served = Served(stack)
+    if stalled:
+        served.process.send_signal(signal.SIGSTOP)
+    stopped = cli("stop")
+    assert (stopped.returncode, stopped.stdout.startswith("Stopped the coordinator")) == (0, True)
+    assert served.outcome()[0] == 0
+    again = cli("stop")
+    assert (again.returncode, "no coordinator is running" in again.stderr) == (1, True)
+
+
+def test_a_large_pool_serves_while_it_is_reserved_and_evicts_nothing_meanwhile(start, stack):
+    model = ModelConfig("wide", layers=32, kv_heads=8, head_dim=128, block_tokens=16)
+    coordinator = start({"host.size": 3 * PIECE})
+    engine = Engine(stack, coordinator.address, model=model, blocks=16)
+    prompts = [engine.keys(number, 16) for number in range(3 * PIECE // model.shard_size(1) // 16)]
+    assert [engine.store(keys) for keys in prompts] == [16] * len(prompts)
+    status = coordinator.status()
+    assert (status.blocks, status.reserving, memory_of_pool()) == (16 * len(prompts), 0, 3 * PIECE)
