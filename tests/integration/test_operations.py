@@ -171,6 +171,16 @@ def test_a_name_that_matches_nothing_is_an_error_and_changes_nothing(start, stac
     assert coordinator.clear("small").blocks == {"host": 4, "disk": 4}
 
 
+@pytest.mark.parametrize(
+    ("flag", "value", "complaint"),
+    [("--timeout", "nan", "a number of seconds"), ("--timeout", "-1", "seconds"), ("--model", "\udcff", "no model")],
+)
+def test_a_clear_with_a_bad_argument_is_refused_and_clears_nothing(coordinator, engine, flag, value, complaint):
+    engine.store(keys := engine.keys(1, 4))
+    done = cli("clear", flag, value)
+    assert (done.returncode, complaint in done.stderr, engine.load(keys)) == (2, True, 4)
+
+
 def test_a_model_that_only_the_disk_knows_can_be_cleared(start, stack, folder):
     settings = {"disk.path": folder / "disk", "disk.size": "8MiB"}
     with start(settings), ExitStack() as entered:

@@ -70,6 +70,7 @@ def test_sizes_print_with_a_unit():
         ("[parallel]\ntp = 65", "parallel.tp: Expected `int` <= 64"),
         ("[parallel]\ntp = 3", "model.kv_heads is 8, which parallel.tp, 3, does not divide"),
         ("[model]\ndtype = 'bf17'", "choose from float32"),
+        ("[disk]\npath = ['/mnt/a', '']", "disk.path has a folder with no name"),
         ("[host\n", "not valid TOML.*line 1"),
         ("[host]".encode("utf-16"), "save it as UTF-8"),
     ],

@@ -19,7 +19,7 @@ from kvferry.core.index.misses import Misses
 from kvferry.core.index.pages import no_pages
 from kvferry.core.index.policy import POLICIES
 from kvferry.core.index.runs import NamespaceIndex
-from kvferry.tiers import disk_health
+from kvferry.tiers import clear_log, disk_health
 from kvferry.tiers.base import TierContext
 from kvferry.tiers.catalogue import model_tag
 from kvferry.tiers.disk import DiskTier
@@ -187,6 +187,46 @@ def test_an_older_copy_that_replaces_the_folder_is_cleared_too(disk, path):
     disk.flush()
     assert after_a_crash(path) == (0, 3)
     assert (disk.clear("theirs"), after_a_crash(path), after_a_crash(former)) == (3, (0, 0), (0, 0))
+
+
+@pytest.mark.parametrize(("model", "left"), [(None, 0), ("ours", 3)])
+@pytest.mark.parametrize("mishap", ["unmounted", "restored", "restored over it"])
+def test_a_clear_holds_for_a_folder_that_comes_back_while_no_coordinator_runs(path, mishap, model, left):
+    with closing(Disk(path)) as disk:
+        disk.write(), disk.write(PROMPT[:48], THEIRS), disk.flush()
+    old = shutil.copytree(path, path.with_name("old"))
+    if mishap == "unmounted":
+        shutil.rmtree(path)
+    with closing(Disk(path)) as disk:
+        assert isinstance(disk.clear(model), int)
+    if mishap != "restored over it":
+        shutil.rmtree(path)
+    shutil.copytree(old, path, dirs_exist_ok=True)
+    with closing(Disk(path)) as disk:
+        assert (disk.holds(), disk.holds(namespace=THEIRS)) == (0, left)
+        disk.write(), disk.flush()
+    with closing(Disk(path)) as disk:
+        assert disk.holds() == 8, "the clear was applied again to newer entries"
+
+
+def test_a_folder_that_missed_more_clears_than_are_remembered_loses_every_model(path, monkeypatch):
+    monkeypatch.setattr(clear_log, "_MAX_MODELS", 2)
+    with closing(Disk(path)) as disk:
+        disk.write(), disk.write(PROMPT[:48], THEIRS), disk.flush()
+        old = shutil.copytree(path, path.with_name("old"))
+        assert [disk.clear(model) for model in ("ours", "a", "b", "c")] == [8, 0, 0, 0]
+    with closing(Disk(path)) as disk:
+        assert disk.holds(namespace=THEIRS) == 3
+    shutil.copytree(old, path, dirs_exist_ok=True)
+    with closing(Disk(path)) as disk:
+        assert (disk.holds(), disk.holds(namespace=THEIRS)) == (0, 0)
+
+
+def test_a_clear_that_cannot_be_noted_off_the_disk_works_and_warns(path, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_STATE_HOME", os.devnull)
+    with closing(Disk(path)) as disk:
+        assert (disk.write(), disk.clear(), after_a_crash(path)) == (8, 8, (0, 0))
+    assert "set XDG_STATE_HOME" in caplog.text
 
 
 @pytest.mark.parametrize("call", ["pread", "pwrite", "fsync"])

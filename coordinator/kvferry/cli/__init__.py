@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 
 from kvferry import __version__
@@ -47,6 +48,18 @@ def _setting(text: str) -> tuple[str, str]:
     return key.strip(), value.strip()
 
 
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a number of seconds, such as 30 or 0.5, not {text!r}")
+
+
+def _text(text: str) -> str:
+    """Bytes that are not UTF-8 cannot be sent. Written as escapes, they match no name, and the error shows them."""
+    return os.fsencode(text).decode(errors="backslashreplace")
+
+
 def _parser() -> argparse.ArgumentParser:
     address, as_json, settings, model, timeout = (argparse.ArgumentParser(add_help=False) for _ in range(5))
     config, timeline = (argparse.ArgumentParser(add_help=False) for _ in range(2))
@@ -59,8 +72,8 @@ def _parser() -> argparse.ArgumentParser:
         "--set", metavar="KEY=VALUE", type=_setting, action="append", default=[], help="override a config key"
     )
     config.add_argument("config", metavar="CONFIG", nargs="?", help="a TOML file; every key has a default")
-    model.add_argument("--model", help="only this model (default: all)")
-    timeout.add_argument("--timeout", type=float, default=30.0, help="seconds to wait (default: 30)")
+    model.add_argument("--model", type=_text, help="only this model, by its name or its served name (default: all)")
+    timeout.add_argument("--timeout", type=_seconds, default=30.0, help="seconds to wait (default: 30)")
     timeline.add_argument("--timeline", metavar="FILE", help="write each task's path through the ranks, for Perfetto")
 
     parser = argparse.ArgumentParser(prog="kvferry", description="A KV-cache offload coordinator for LLM serving.")
@@ -78,7 +91,7 @@ def _parser() -> argparse.ArgumentParser:
     serve = add("serve", "serve:serve", "Run a coordinator for engines to join", config, settings, address, timeline)
     serve.add_argument("--replace", action="store_true", help="take over from a running one, and keep its entries")
     stop = add("stop", "serve:stop", "End the coordinator in order, whatever its version", address)
-    stop.add_argument("--timeout", type=float, default=300.0, help="seconds for its last writes (default: 300)")
+    stop.add_argument("--timeout", type=_seconds, default=300.0, help="seconds for its last writes (default: 300)")
     status = add("status", "status:status", "Show problems, replicas, tiers, hit rate and speed", address, as_json)
     status.add_argument("--watch", action="store_true", help="refresh every second; with --json -, a line each time")
     add("pause", "operate:step", "Finish the transfers in flight, and hold new ones", address, model, timeout)

@@ -86,6 +86,8 @@ def check_server_settings(config: ServerConfig) -> None:
     check_choice("host.policy", config.host.policy, list(POLICIES))
     if not config.host.size:
         raise ConfigError("host.size is 0; the pool needs room for at least one block")
+    if not all(folder.strip() for folder in config.disk.folders):
+        raise ConfigError("disk.path has a folder with no name, as from a variable that is not set; name each one")
 
 
 def running_settings(config: ServerConfig) -> dict[str, str]:

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvferry.errors import ConfigError
-from kvferry.tiers.folder import Folder
+from kvferry.tiers.clear_log import ClearLog
+from kvferry.tiers.folder import VERSION, Folder
 from kvferry.tiers.tables import SECTOR, Tables
 from kvferry.units import Size
 
@@ -17,6 +18,7 @@ STRIPE = 4 << 20
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _MAX_SIZE = Size(1 << 50)  # The index reserves address space for every slot, and that runs out.
+_LAST_CLEAR = f"kvferry-v{VERSION}-cleared"  # It has the number of the last clear that reached the tables.
 _MAX_BUFFERS = os.sysconf("SC_IOV_MAX")
 
 
@@ -55,12 +57,16 @@ class Files:
         self._folders = [Folder(path, number, len(paths)) for number, path in enumerate(paths, 1)]
         self.tables = Tables(self._folders[0], self.capacity)
         self._attached = False
-        self._cleared: set[int | None] = set()  # The tags of all the models that were cleared. None stands for all.
-        self._unfinished_clears: set[int | None] = set()
+        self._clear_log = ClearLog(self._folders[0].path)
+        self._unfinished_clears: set[int | None] = set()  # Tags of models. None stands for all.
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
             try:
                 self._attach(create=True)
+                self._last_clear = self._read_last_clear()
+                self._unfinished_clears = self._clear_log.since(self._last_clear)
+                self.repair()
+                self._write_last_clear()  # Every backup then has the file, and brings its own number back.
             except OSError as error:
                 raise ConfigError(f"cannot use disk.path: {error}") from None
             on_failure.pop_all()
@@ -109,7 +115,7 @@ class Files:
 
     def clear(self, model: int | None) -> int:
         """Durably erase one model's entries, or all, and count the model's. If this fails, `repair` finishes it."""
-        self._cleared.add(model)
+        self._clear_log.add(model, after=self._last_clear)
         self._unfinished_clears.add(model)
         try:
             return self.repair().get(model, 0)
@@ -127,7 +133,7 @@ class Files:
         if any(replaced) or not self._attached:
             self._attached = False
             self.replacements += 1
-            self._unfinished_clears |= self._cleared  # The folder that is there now may have missed any of them.
+            self._unfinished_clears |= self._clear_log.since(0)  # The files that are there now may have missed any.
             self._attach(create=False)
         for folder in self._folders:
             folder.lock()
@@ -135,6 +141,8 @@ class Files:
         if erased and self._folders[0].was_replaced():
             raise OSError(f"the files in {self._folders[0].path} were replaced during a clear")
         self._unfinished_clears.clear()
+        if erased:
+            self._write_last_clear()
         return erased
 
     def sync(self) -> None:
@@ -163,6 +171,19 @@ class Files:
         self._direct_flags = [direct_flag(folder.path / folder.data) for folder in self._folders]
         self.tables.attach()
         self._attached = True
+
+    def _read_last_clear(self) -> int:
+        try:
+            with self._folders[0].open(_LAST_CLEAR, os.O_RDONLY) as fd:
+                return int(os.read(fd, 20))
+        except (FileNotFoundError, ValueError):
+            return 0
+
+    def _write_last_clear(self) -> None:
+        """If this fails, as on a full disk, the next start only repeats some clears."""
+        self._last_clear = max(self._last_clear, self._clear_log.latest)
+        with suppress(OSError), self._folders[0].open(_LAST_CLEAR, os.O_WRONLY | os.O_CREAT) as fd:
+            os.write(fd, b"%020d" % self._last_clear)
 
     def _locate(self, offset: int) -> tuple[int, int]:
         """The number of the folder that has an offset of the striped range, and the position in its data file."""

@@ -1,0 +1,69 @@
+"""A note of the disk tier's clears that is kept off that disk.
+
+A folder that was unmounted during a clear, or that is restored from a backup, shows no sign of that clear. So each
+folder carries the number of the last clear that reached it, and this log says which clears came after that one.
+"""
+
+import hashlib
+import logging
+import os
+import time
+from pathlib import Path
+
+import msgspec
+
+log = logging.getLogger(__name__)
+
+_MAX_MODELS = 1024
+
+_Clears = list[tuple[int | None, int]]  # A model's tag, or None for all models, and the number of its last clear.
+
+
+class ClearLog:
+    """The clears of the folder at one path. Their numbers rise, and are nanoseconds by the wall clock."""
+
+    def __init__(self, folder: Path) -> None:
+        state = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))  # noqa: PTH111
+        self._file = state / "kvferry" / "clears" / hashlib.sha256(bytes(folder)).hexdigest()[:32]
+        try:
+            self._numbers = dict(msgspec.json.decode(self._file.read_bytes(), type=_Clears))  # The oldest is first.
+        except (OSError, msgspec.DecodeError):
+            self._numbers = {}
+
+    @property
+    def latest(self) -> int:
+        return max(self._numbers.values(), default=0)
+
+    def since(self, number: int) -> set[int | None]:
+        """The models that were cleared after the clear with this number."""
+        return {model for model, its_number in self._numbers.items() if its_number > number}
+
+    def add(self, model: int | None, after: int) -> None:
+        """Note a clear, with a number above `after`. If the log cannot be written, only this process knows of it."""
+        number = max(time.time_ns(), self.latest + 1, after + 1)
+        kept = {} if model is None else {other: its for other, its in self._numbers.items() if other != model}
+        self._numbers = kept | {model: number}
+        if len(self._numbers) > _MAX_MODELS:  # A folder that has missed the oldest one will lose all its models.
+            self._numbers[None] = self._numbers.pop(next(model for model in self._numbers if model is not None))
+        try:
+            self._save()
+        except OSError as error:
+            log.warning(
+                "cannot note the clear off the disk, so restoring an older copy of disk.path would undo it; "
+                "set XDG_STATE_HOME to a folder that can be written: %s",
+                error,
+            )
+
+    def _save(self) -> None:
+        self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft = self._file.with_suffix(".new")
+        with draft.open("wb") as file:
+            file.write(msgspec.json.encode(list(self._numbers.items())))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self._file)
+        folder = os.open(self._file.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
