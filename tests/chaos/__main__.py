@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 import kvferry
 from chaos import actors
+from chaos.coordinator import STEPS
 from chaos.world import DP, MODEL, STALL_TIMEOUT, TP, World, context
 from kvferry.buffers.owner import SPARE_LIFETIME
 from kvferry.manager.child import Child
@@ -26,13 +27,16 @@ from support import Engine, at_rest
 COORDINATOR = "coordinator"
 HISTORY = 25_000  # requests
 FAULTS = {"kill": 6, "stop": 6, "fail_copies": 3, "cancel": 2, "clear": 2, "pause": 1, "reattach": 1, "damage_disk": 1}
+FAULTS |= {"kill_at_a_step": 3, "replace": 2}
+POOL_SIZES = [blocks * MODEL.shard_size(1) for blocks in (600, 600, 400, 900)]
 
 
 class Chaos:
     def __init__(self, options, folder):
         self.rng, self.world, self.admin = random.Random(options.seed), World(), kvferry.Admin()
-        self.entry = f"chaos.sabotage:{options.sabotage}" if options.sabotage else "kvferry.server.main:serve_parent"
-        settings = {"host.size": 600 * MODEL.shard_size(1), "coordinator.stall_timeout": STALL_TIMEOUT}
+        self.sabotage, self.orders, self.kills = options.sabotage, folder / "orders", Counter()
+        self.may_end = False  # Whether the coordinator has been told to kill itself, or has met a successor.
+        settings = {"host.size": POOL_SIZES[0], "coordinator.stall_timeout": STALL_TIMEOUT}
         self.disk = folder / "disk"
         settings |= {"disk.path": self.disk, "disk.size": 1500 * MODEL.shard_size(1)}
         self.config = kvferry.Config.load(None, settings)
@@ -53,9 +57,8 @@ class Chaos:
     def start(self, name):
         self.starts += 1
         if name == COORDINATOR:
-            child = self.processes[name] = Child(name, self.entry)
-            child.send(self.config.to_builtins())
-            child.receive(str, 60)
+            while not self.start_coordinator(self.config, replacing=False):
+                pass
             return
         dp_rank, part = name
         role = (
@@ -63,6 +66,27 @@ class Chaos:
         )
         self.processes[name] = context.Process(target=actors.act, args=role, daemon=True)
         self.processes[name].start()
+
+    def start_coordinator(self, config, *, replacing):
+        """Returns False if it was killed in the middle of its take-over, as some are meant to be."""
+        steps = self.rng.randint(1, STEPS["a take-over"][1]) if self.starts > 1 and self.rng.random() < 0.3 else 0
+        child = Child(COORDINATOR, "chaos.coordinator:serve")
+        child.send((config.to_builtins(), replacing, steps, str(self.orders), self.sabotage))
+        try:
+            child.receive(str, 60)
+        except (kvferry.Unavailable, kvferry.ConfigError) as error:
+            child.stop(timeout=0)
+            assert steps and "SIGKILL" in str(error), f"a coordinator could not start: {error}"  # noqa: PT017, PT018
+            self.kills["a take-over"] += 1
+            return False
+        if old := self.processes.get(COORDINATOR):
+            self.check_ending(old.process.wait(30))
+            old.stop()
+        self.processes[COORDINATOR], self.config, self.may_end = child, config, False
+        return True
+
+    def check_ending(self, status):
+        assert self.may_end and status in (0, -signal.SIGKILL), f"the coordinator crashed: status {status}"  # noqa: PT018
 
     def end(self, name):
         self.stopped.pop(name, None)
@@ -81,7 +105,9 @@ class Chaos:
                 with suppress(ProcessLookupError):
                     os.kill(self.pid(name), signal.SIGCONT)
             assert not self.world.violation.value, self.world.violation.value.decode()
-            assert COORDINATOR not in self.processes or self.is_alive(COORDINATOR), "the coordinator crashed"
+            if COORDINATOR in self.processes and not self.is_alive(COORDINATOR):
+                self.check_ending(self.processes[COORDINATOR].process.returncode)
+                self.end(COORDINATOR)
             for name in self.names:
                 if not self.is_alive(name):
                     self.start(name)
@@ -110,6 +136,52 @@ class Chaos:
     def kill(self):
         self.end(self.rng.choice(self.names))
         time.sleep(self.rng.choice([0, 0, 0.1]))
+
+    def doom(self, activity):
+        """Have the coordinator kill itself at one of the activity's steps."""
+        self.await_coordinator()
+        self.orders.write_text(f"{activity} {self.rng.randint(1, STEPS[activity][1])}")
+        self.may_end, process = True, self.processes[COORDINATOR].process
+        process.send_signal(signal.SIGUSR1)
+        return process
+
+    def see_it_die(self, process, activity, timeout):
+        """It may have finished the activity in fewer steps."""
+        end = time.monotonic() + timeout
+        self.until(lambda: process.poll() is not None or time.monotonic() > end, "")
+        self.kills[activity] += process.poll() == -signal.SIGKILL
+        process.kill()
+        process.wait()
+
+    def kill_at_a_step(self):
+        process = self.doom(activity := self.rng.choice(["a store", "an eviction", "a clear"]))
+        if activity == "a clear":
+            self.clear()
+        self.see_it_die(process, activity, 0 if activity == "a clear" else 3)
+
+    def replace(self):
+        """The successor may have another size. Either of the two may be killed on the way."""
+        doomed = self.doom("a hand-over") if self.rng.random() < 0.3 else self.await_coordinator()
+        self.may_end = True
+        self.start_coordinator(self.config.replace({"host.size": self.rng.choice(POOL_SIZES)}), replacing=True)
+        if doomed:
+            self.see_it_die(doomed, "a hand-over", 0)
+
+    def await_coordinator(self):
+        self.until(lambda: COORDINATOR not in self.stopped, "the coordinator was never continued")
+        self.operate(self.admin.status)
+
+    def operate(self, call, *arguments, **options):
+        """Make an operator's call, and make it again if it failed because the coordinator was meant to end."""
+        end = time.monotonic() + 60
+        while True:
+            may_fail = self.may_end or not self.is_alive(COORDINATOR)
+            try:
+                return call(*arguments, **options)
+            except kvferry.Unavailable:
+                if not may_fail or time.monotonic() > end:
+                    raise
+                self.supervise(0.02)
 
     def stop(self):
         name = self.rng.choice(self.names)
@@ -146,15 +218,15 @@ class Chaos:
             lambda: COORDINATOR not in self.stopped and all(state.filling[0] >= version for state in self.world.states),
             "an engine never submitted its store",
         )
-        self.admin.clear(self.rng.choice([None, MODEL.name]), timeout=0.3)
+        self.operate(self.admin.clear, self.rng.choice([None, MODEL.name]), timeout=0.3)
         self.world.cleared[0] = version
 
     def pause(self):
-        self.until(lambda: COORDINATOR not in self.stopped, "the coordinator was never continued")
+        self.await_coordinator()
         with suppress(kvferry.Unavailable):
             self.admin.pause(timeout=0.3)
         self.supervise(self.rng.choice([0.05, 2 * STALL_TIMEOUT]))
-        self.admin.resume()
+        self.operate(self.admin.resume)
 
     # Checks
 
@@ -192,6 +264,7 @@ class Chaos:
         after = self.rest()
         assert after == before, f"descriptors were left over: {before} became {after}"
         print(f"Survived {count} faults: {dict(inflicted)}")
+        print(f"The coordinator was killed in the middle of: {dict(self.kills)}")
 
     def fill_histories(self):
         """The policies and the handoffs remember a bounded past, which the load alone takes many minutes to fill."""

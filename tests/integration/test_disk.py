@@ -325,3 +325,13 @@ def test_a_disk_that_cannot_hold_one_block_says_so(life):
 def test_a_size_that_the_index_cannot_cover_is_refused_at_the_start(life):
     with pytest.raises(kvferry.ConfigError, match="may be at most"), life({"disk.size": "2000TB"}):
         pass
+
+
+def test_a_huge_disk_costs_memory_only_for_what_it_holds(life):
+    for _ in range(2):
+        with life({"disk.size": "500TB"}) as engine:
+            assert engine.store(engine.keys(1, 8)) == engine.load(engine.keys(1, 8)) == 8
+            engine.coordinator.flush()
+            assert psutil.Process(engine.coordinator.pid).memory_info().rss < 200e6
+    with life({"disk.size": "500TB"}) as engine:
+        assert engine.load(engine.keys(1, 8)) == 8

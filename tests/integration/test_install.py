@@ -10,6 +10,7 @@ import pytest
 
 from kvferry.cli import main
 from kvferry.engines.common import releases
+from redis_servers import Server, needs_redis
 from support import ROOT
 
 
@@ -99,6 +100,23 @@ def test_the_doctor_warns_of_a_small_disk_an_old_engine_and_a_paused_coordinator
 def test_releases_compare_as_numbers():
     verdicts = {"0.4.0": False, "0.32.0+cpu": True, "0.36.2rc1": True, "0.37.0": False, "dev": False}
     assert {version: releases.VLLM.has(version) for version in verdicts} == verdicts
+
+
+@needs_redis
+def test_the_doctor_tries_the_remote_server_and_hides_its_password(doctor, stack, folder):
+    server = Server(stack, folder, "--requirepass", "hunter2", password="hunter2")
+
+    def check(password):
+        return doctor("host.size=1MiB", "remote.url=" + server.url.replace("//", f"//:{password}@"))[1]["Remote"]
+
+    assert [check(password)["verdict"] for password in ("hunter2", "hunter3")] == ["ok", "fail"]
+    server.kill()
+    assert (check("hunter2")["verdict"], "hunter2" in str(check("hunter2"))) == ("fail", False)
+
+
+def test_the_doctor_names_the_extra_that_a_remote_tier_needs(folder):
+    done = without("redis", "doctor", "--set=remote.url=redis://127.0.0.1:1", "--set=host.size=1MiB")
+    assert (done.returncode, '".[remote]"' in done.stdout) == (1, True)
 
 
 def test_the_doctor_knows_the_range_of_the_transformers_extra():

@@ -129,3 +129,10 @@ def test_bad_input_gets_one_message_and_status_2(folder, arguments, message):
     done = cli("run", *arguments)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert message in done.stderr
+
+
+def test_a_run_serves_at_the_address_in_the_environment(folder, monkeypatch):
+    monkeypatch.setenv("KVFERRY_ADDRESS", address := str(folder / "chosen.sock"))
+    replicas = []
+    run({}, lambda *_: replicas.extend(kvferry.Admin(address).status().replicas))
+    assert replicas

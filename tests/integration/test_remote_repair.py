@@ -1,5 +1,7 @@
 """Blocks that missed the remote tier are sent with a flush or their prompt's next store, unless a clear forbids it."""
 
+import signal
+
 import pytest
 
 from redis_servers import Server, needs_redis
@@ -71,3 +73,19 @@ def test_a_prefix_that_is_stored_after_what_follows_it_is_sent_too(hosts, end):
     assert (first.store(keys[4:8]), first.store(keys)) == (4, end)
     first.coordinator.flush()
     assert second.load(keys) == end
+
+
+def test_a_successors_flush_sends_what_was_shed_before_it(hosts):
+    server, first, second = hosts
+    first.store(first.keys(2, 1))
+    first.coordinator.flush()
+    server.process.send_signal(signal.SIGSTOP)
+    await_remote([first], available=False)
+    assert first.store(keys := first.keys(1, 12)) == 12
+    eventually(lambda: not first.coordinator.status().pins)
+    first.coordinator.stop()
+    server.process.send_signal(signal.SIGCONT)
+    first.coordinator.start()
+    await_remote([first, second], available=True)
+    first.coordinator.flush()
+    assert second.load(keys) == 12

@@ -419,3 +419,16 @@ def test_a_cluster_is_followed_through_failovers_and_a_lagging_node_does_not_und
     assert (len(first.pages()) >= BLOCKS, host(first.url).await_server().read(OLD)) == (True, 0)
     one.ticking = True
     assert one.await_server().read(OLD) == 0
+
+
+def test_a_write_that_wakes_after_a_hand_over_sends_nothing(server, host, monkeypatch):
+    ours = host(server.url).await_server()
+    pages_before, scope = len(server.pages()), ours.tier._tokens.scope
+
+    def hang_until_a_successor_has_reused_the_pages(*arguments, **options):
+        ours.tier.retired, ours.pool[: len(NEW)] = True, NEW
+        return scope(*arguments, **options)
+
+    ours.ticking = False
+    monkeypatch.setattr(ours.tier._tokens, "scope", hang_until_a_successor_has_reused_the_pages)
+    assert (ours.write(OLD), len(server.pages())) == (0, pages_before)

@@ -56,6 +56,7 @@ class Engine:
         self.transfers = {}  # By request id, until they are answered.
         self._world = world
         self.ranks = [Rank(world, self, rank) for rank in range(self.spec.tp_size)]
+        world.ranks += self.ranks
         self._connect()
 
     def lookup(self, keys):
@@ -119,13 +120,21 @@ class Engine:
 
     def reconnect(self):
         """The client gives the coordinator up, or dies. What it has sent may still arrive, perhaps much later."""
+        self._disconnect()
+        self._connect()
+
+    def _disconnect(self):
+        self.joined = False
         self.connection.close(orderly=False)
         self._release_after_drain(list(self.transfers.values()))
         self.transfers.clear()
-        self._connect()
+
+    def _rejoin_soon(self):
+        self._disconnect()
+        self._world.after(0.02, lambda lost: self._connect() if self.connection is lost else None, self.connection)
 
     def _connect(self):
-        connection = self.connection = Connection(self._world, ClientSession(self._world.core))
+        connection = self.connection = Connection(self._world, ClientSession, self._rejoin_soon)
 
         def confirm(error, epoch):
             assert not error, error

@@ -1,12 +1,17 @@
 """One seed's run: it draws a host and its traffic, inflicts faults, heals them, and checks that everything finished."""
 
 import random
+from collections import Counter
 from contextlib import ExitStack
+from functools import partial
+from itertools import product
 from unittest.mock import patch
 
 from kvferry.core import handoff_transfers, loads, stores, write_behind
 from kvferry.core.sessions import MAX_TRANSFERS, AdminSession
+from simulation.coordinator import killable_record
 from simulation.engines import Engine, Model
+from simulation.memory import CELL
 from simulation.tiers import SimulatedTier
 from simulation.world import Connection, World
 
@@ -16,7 +21,7 @@ SHARD_CELLS = [1, 1, 2, 3, 4, 16, 49]
 def run_episode(seed, kind=None):
     """Returns the world as it ended. Raises `AssertionError` if a promise was broken."""
     rng = random.Random(seed)
-    kind = kind or rng.choices(list(KINDS), [16, 3, 1])[0]
+    kind = kind or rng.choices(list(KINDS), [32, 6, 2, 1])[0]
     with ExitStack() as stack:
         # Small steps and chunks make short prompts take the paths of very long ones.
         step = rng.choice([5, 8192])
@@ -24,6 +29,7 @@ def run_episode(seed, kind=None):
             stack.enter_context(patch.object(module, "STEP_BLOCKS", step))
         stack.enter_context(patch.object(write_behind, "_MAX_CHUNK_BLOCKS", min(rng.choice([2, 4, 512]), step)))
         episode = KINDS[kind](rng)
+        stack.enter_context(killable_record(lambda: episode.world))
         episode.run()
         episode.check_at_rest()
     episode.world.seen[f"episodes: {kind}"] += 1
@@ -37,15 +43,19 @@ class Episode:
         self.world = world = World(
             rng,
             pool_pages * largest,
+            largest,
             rng.choice(["adaptive", "lru"]),
             stall_timeout=rng.choice([2.0, 10.0]),
             make_tiers=lambda world: [SimulatedTier(world, name, tier_capacity) for name in tiers],
         )
-        world.index.largest_page = largest
+        world.models = models
         world.faults = False
         self.engines = [Engine(world, number, models[number % len(models)]) for number in range(replicas)]
-        self.admin = Connection(world, AdminSession(world.core))
         world.run_for(0.5)
+
+    @property
+    def admin(self):
+        return Connection(self.world, AdminSession)
 
     def finish_all(self):
         """Run until every request has been answered, and its answer has arrived."""
@@ -62,10 +72,10 @@ class Episode:
         self.finish_all()
 
     def check_at_rest(self):
-        world, core = self.world, self.world.core
+        world = self.world
         self.finish_all()
         world.run_for(70)  # For handoffs to expire, and lost ranks to be given up.
-        host = world.index.account
+        core, host = world.core, world.index.account
         assert (world.index.pins, host.reserved, host.quarantined) == (0, 0, 0), "pins or pages were left over"
         assert not any([core.handoffs.gate.held, core.lost_ranks, core.host.room, core.host._waiting_for])
         assert not any([core.transfer_context.live_copies, core.tiers.runs_being_read, core.tiers.writing])
@@ -73,7 +83,9 @@ class Episode:
             replica.check_serving()
             assert not any([replica.transfers, replica.copies, replica.tasks.unanswered, replica.paused_transfers])
         assert all(tier.available for tier in world.tiers)
+        assert (world.index.limit, world.pool.extent) == (world.index.capacity,) * 2, "part of the pool was lost"
         world.index.check()
+        world.coordinator.check_record()
 
 
 class Faults(Episode):
@@ -91,9 +103,10 @@ class Faults(Episode):
         for number in range(1000):
             (self.inflict_fault if rng.random() < fault_rate else self.send_request)()
             world.run_for(rng.expovariate(1 / pause_between) + 3 * world.chance(0.004))
-            if number % 100 == 0:
+            if number % 100 == 0 and world.coordinator.alive:
                 world.index.check()
         world.faults = False
+        world.plans.clear()
         world.run_for(45)
         self.admin.call("resume", None, 30.0)
         self.check_at_rest()
@@ -131,10 +144,25 @@ class Faults(Episode):
             "a pause": lambda: self.pause(seconds),
             "a flush": lambda: self.admin.call("flush", seconds),
             "a tier goes away": lambda: self.world.tiers and rng.choice(self.world.tiers).go_away(seconds),
+            "a kill": self.plan_kills,
+            "a replacement": self.replace,
         }
         name = rng.choice(list(faults))
         self.world.seen[name] += 1
         faults[name]()
+
+    def plan_kills(self):
+        """A second kill often strikes in the middle of the take-over from the first."""
+        for _ in range(self.rng.choice([1, 1, 2, 3])):
+            self.world.plan(self.rng.randint(1, 30), self.world.kill, writes_only=self.rng.random() < 0.7)
+
+    def replace(self):
+        """The new pool may end inside a page."""
+        rng, world = self.rng, self.world
+        size = rng.choice([3, 12, 40, 200]) * world.largest_page + rng.choice([0, CELL])
+        world.replace(rng.choice([size, world.coordinator.size]), successor_dies=rng.random() < 0.2)
+        if rng.random() < 0.3:
+            self.plan_kills()
 
     def choose_models(self):
         model = self.rng.choice(self.models)
@@ -153,14 +181,14 @@ class Faults(Episode):
                 model.oldest_allowed = max(model.oldest_allowed, version)
             admin.close(orderly=True)
 
-        admin = Connection(self.world, AdminSession(self.world.core))
+        admin = self.admin
         admin.call("clear", name, self.rng.choice([0.01, 5.0]), then=cleared)
         if self.world.chance(0.1):
             admin.close(orderly=False)
 
     def pause(self, seconds):
         name, models = self.choose_models()
-        connection = Connection(self.world, AdminSession(self.world.core))
+        connection = self.admin
 
         def check_nothing_is_copying(_):
             for replica in self.world.core.replicas.values():
@@ -244,4 +272,53 @@ class Overload(Episode):
         assert each < 1500, f"unbounded work: {each:.0f} calls for each block of {len(transfers)} transfers"
 
 
-KINDS = {"faults": Faults, "mixed pages": MixedPages, "overload": Overload}
+class EveryStep(Faults):
+    """Stores, evictions, a clear and a resize, in a fixed order. They are run again for each step that they take,
+    with the coordinator killed at that step, and again with a replacement that begins there.
+    """
+
+    def __init__(self, rng):
+        self._seed = rng.getrandbits(32)
+        self._set_up()
+
+    def _set_up(self):
+        rng = random.Random(self._seed)
+        models = [Model.make("m0", 2, 1), Model.make("m1", 1, rng.choice([2, 3]))]
+        self.set_up(rng, models, 2, 6, rng.choice([[], ["disk"], ["remote"]]))
+
+    def run(self):
+        first_step = self.world.steps[False]
+        self._play()
+        steps, seen, events = self.world.steps[False] - first_step, Counter(), 0
+        for step, fault in product(range(1, steps + 1), ["kill", "replace"]):
+            self._set_up()
+            world = self.world
+            world.plan(step, world.kill if fault == "kill" else partial(world.after, 0, self._replace_as_it_is))
+            self._play()
+            world.run_for(2)
+            assert not world.plans
+            self.check_at_rest()
+            seen, events = seen + world.seen, events + world.events
+        seen["most calls"] = world.seen["most calls"]
+        world.seen, world.events = seen, events
+
+    def _replace_as_it_is(self):
+        self.world.replace(self.world.coordinator.size)
+
+    def _play(self):
+        first, second = self.engines
+        prompts = [(engine, engine.model.keys([n] * 3)) for n, engine in enumerate([first, second, first, second])]
+        for stage in "stores", "clear", "resize":
+            if stage == "clear":
+                self.clear()
+            elif stage == "resize":
+                self.world.replace(4 * self.world.largest_page + CELL)
+            self.world.run_for(0.5)
+            for engine, keys in {"stores": prompts, "clear": prompts[:3], "resize": []}[stage]:
+                engine.store(keys)
+                self.finish_all()
+        for engine, keys in prompts:
+            engine.load(keys)
+
+
+KINDS = {"faults": Faults, "mixed pages": MixedPages, "overload": Overload, "every step": EveryStep}

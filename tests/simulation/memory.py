@@ -17,13 +17,27 @@ class PoolModel:
 
     def __init__(self, size):
         self._cells = [None] * (size // CELL)
+        self.size = size  # The largest that it has been.
+        self.extent = size  # How far it has memory. That is beyond its end, for a while after it has shrunk.
+        self.reserved = size
+
+    def resize(self, size):
+        self.size, self.extent, self.reserved = max(self.size, size), max(self.extent, size), min(self.reserved, size)
+        self._cells += [None] * (self.size // CELL - len(self._cells))
+
+    def give_back(self, start):
+        self.extent = start
+        self._cells[start // CELL :] = [None] * (len(self._cells) - start // CELL)
+
+    def peek(self, offset, size):
+        """What fills the page, or None if it is not all of one block."""
+        cells = self._cells[offset // CELL : (offset + size) // CELL]
+        return cells[0] if cells.count(cells[0]) == size // CELL and isinstance(cells[0], KV) else None
 
     def read(self, offset, size, key):
         """The block that is there, which must be all of one block with this key."""
-        cells = self._cells[offset // CELL : (offset + size) // CELL]
-        found = cells[0]
-        whole = cells.count(found) == size // CELL
-        assert whole and isinstance(found, KV) and found.key == key, f"wrong bytes at offset {offset}"  # noqa: PT018
+        found = self.peek(offset, size)
+        assert found and found.key == key, f"wrong bytes at offset {offset}"  # noqa: PT018
         return found
 
     def begin_write(self, offset, size):
@@ -37,3 +51,26 @@ class PoolModel:
         span = slice(offset // CELL, (offset + size) // CELL)
         assert self._cells[span].count(mark) == size // CELL, f"offset {offset} was reused during a copy into it"
         self._cells[span] = [content] * (size // CELL)
+
+
+class RecordModel:
+    """The memory of the pool's record. `before_write` may kill the coordinator."""
+
+    def __init__(self, before_write):
+        self._header, self._tables, self._before_write = b"", {}, before_write
+
+    def load_header(self):
+        return self._header
+
+    def save_header(self, header):
+        self._before_write()
+        self._header = header
+
+    def table(self, number, size):
+        """A table grows only for a successor, and by then its predecessor writes nothing."""
+        if len(table := self._tables.get(number, b"")) < size:
+            table = self._tables[number] = bytearray(table).ljust(size, b"\0")
+        return memoryview(table)[:size]
+
+    def written_parts(self, number, size):
+        yield slice(0, size)

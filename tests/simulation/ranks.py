@@ -15,7 +15,6 @@ _decode = msgspec.msgpack.Decoder(RankTask).decode
 
 @dataclass
 class _Copy:
-    connection: Connection
     task: CopyTask
     pairs: list  # Of a device block and the offset of this rank's shard in the pool.
     marks: list
@@ -27,7 +26,7 @@ class Rank:
         self._world, self._engine, self._rank = world, engine, rank
         self._shard = engine.geometry.shard_size
         self._offset = engine.spec.shard_offset(engine.geometry, rank)
-        self._copies = {}  # By task id.
+        self._copies = {}  # By connection and task id.
         self._drains = []  # Each is the set of tasks that it waits for, and what to call then.
         self._stalled_until = 0.0
         self._processes = 0
@@ -46,15 +45,16 @@ class Rank:
     def die(self):
         """The connection closes at once, but the device may go on copying for a while."""
         if connection := self._stop_serving():
-            lost, worker_id, visible = self._world.core.lost_ranks, self._id, self._world.rng.random() < 0.7
+            coordinator = connection.coordinator
+            lost, worker_id, visible = coordinator.core.lost_ranks, self._id, self._world.rng.random() < 0.7
             self._stalled_until = 0.0
             for task in self._copies:
                 self._world.after(self._world.rng.uniform(0, 2), self._end_copy, task)
 
             def on_close():
-                self._world.in_core(lost.note_hang_up, worker_id)
+                coordinator.run(lost.note_hang_up, worker_id)
                 if visible:  # The coordinator can see the process, and so learns of its death.
-                    self._after_copies(lambda: self._world.in_core(lost.confirm_stopped, worker_id))
+                    self._after_copies(lambda: coordinator.run(lost.confirm_stopped, worker_id))
                 self._restart()
 
             connection.close(orderly=False, then=on_close)
@@ -65,6 +65,13 @@ class Rank:
             connection.open = False
             connection.end(False)
             self._world.after(0.01, self._after_copies, self._join)
+
+    def may_copy_for_other_than(self, coordinator):
+        """What a worker's lease says."""
+        connections = [connection for connection, _ in self._copies] + [self._connection] * (
+            self._serving or self._joining
+        )
+        return any(connection.coordinator is not coordinator for connection in connections)
 
     # What an engine calls
 
@@ -98,19 +105,25 @@ class Rank:
 
     def _join(self):
         engine = self._engine
-        connection = self._connection = Connection(self._world, WorkerSession(self._world.core))
+        connection = self._connection = Connection(self._world, WorkerSession, self._on_coordinator_lost)
+        self._joining = True
         self._serving = self._drained_while_joining = False
         self._fence = RankFence()
 
         def joined(error, _):
             assert not error, error
-            self._serving = True
+            self._serving, self._joining = True, False
             if self._drained_while_joining:
                 self._fence.stop_waiting_for(number := self._fence.ask())
                 connection.call("fence", number)
             self._fetch([])
 
         connection.call("join", engine.name, engine.spec, [], self._rank, engine.geometry, 1, self._id, then=joined)
+
+    def _on_coordinator_lost(self):
+        if self._stop_serving() or self._joining:  # Or else it is closing already.
+            self._connection.open = self._joining = False
+            self._world.after(0.02, self._after_copies, self._join)
 
     def _stop_serving(self):
         if not self._serving:
@@ -134,8 +147,8 @@ class Rank:
                 continue
             done.append(task_id)
             if isinstance(task, CancelTask):
-                if task.task in self._copies:
-                    self._copies[task.task].cancelled = True
+                if (connection, task.task) in self._copies:
+                    self._copies[connection, task.task].cancelled = True
             elif task.rank == self._rank:
                 self._fence.see(task)
         self._fetch(done)
@@ -147,36 +160,38 @@ class Rank:
             return
         blocks = [self._engine.blocks[block] for block in array("Q", task.blocks)]
         pairs = [(block, page + self._offset) for block, page in zip(blocks, array("q", task.pages), strict=True)]
-        self._check_access(task, pairs)
+        self._check_access(connection, task, pairs)
         marks = [self._world.pool.begin_write(at, self._shard) for _, at in pairs] if task.to_host else []
-        self._copies[task_id] = _Copy(connection, task, pairs, marks)
-        self._world.after(self._world.delay(1e-3), self._end_copy, task_id)
+        self._copies[connection, task_id] = _Copy(task, pairs, marks)
+        self._world.after(self._world.delay(1e-3), self._end_copy, (connection, task_id))
 
-    def _end_copy(self, task_id):
-        world = self._world
-        if task_id not in self._copies:
+    def _end_copy(self, name):
+        world, (connection, task_id) = self._world, name
+        if name not in self._copies:
             return
         if world.now < self._stalled_until:
-            world.after(self._stalled_until - world.now, self._end_copy, task_id)
+            world.after(self._stalled_until - world.now, self._end_copy, name)
             return
-        copy = self._copies.pop(task_id)
+        copy = self._copies.pop(name)
         succeeded = not copy.cancelled and not world.chance(0.01)
-        found = self._check_access(copy.task, copy.pairs)
+        found = self._check_access(connection, copy.task, copy.pairs)
         for number, (block, at) in enumerate(copy.pairs):
             if copy.task.to_host:
                 world.pool.end_write(at, self._shard, copy.marks[number], block.kv if succeeded else None)
             else:
                 block.loaded[self._rank] = found[number] if succeeded else None
-        copy.connection.call("ack", *(([task_id], []) if succeeded else ([], [task_id])))
+        connection.call("ack", *(([task_id], []) if succeeded else ([], [task_id])))
         for tasks, _ in self._drains:
-            tasks.discard(task_id)
+            tasks.discard(name)
         drains, self._drains = self._drains, [drain for drain in self._drains if drain[0]]
         for tasks, then in drains:
             if not tasks:
                 then()
 
-    def _check_access(self, task, pairs):
+    def _check_access(self, connection, task, pairs):
         assert not any(block.transfer.released for block, _ in pairs), "a copy touched blocks after its transfer's end"
+        if not connection.coordinator.alive:  # Its successor may reuse what a load reads, since none will count it.
+            return [None] * len(pairs)
         return [] if task.to_host else [self._world.pool.read(at, self._shard, block.kv.key) for block, at in pairs]
 
     def _after_copies(self, then):

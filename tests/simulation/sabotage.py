@@ -2,8 +2,10 @@
 
 from unittest.mock import patch
 
+from kvferry.core.adoption import Adoption
 from kvferry.core.epochs import Epochs
 from kvferry.core.index.evictor import Evictor
+from kvferry.core.index.record import PoolRecord
 from kvferry.core.lost_ranks import LostRanks
 from kvferry.core.waiting import _Line
 
@@ -48,7 +50,29 @@ def reuse_a_lost_ranks_pages():
     return patch.object(LostRanks, "add", lambda self, worker_id, fail_tasks: fail_tasks())
 
 
+def reuse_half_written_pages():
+    """A successor does not wait for the copies that its predecessor ordered."""
+    start = Adoption.start
+    return patch.object(Adoption, "start", lambda self: (start(self), self.release_quarantine()))
+
+
+def leave_clears_out_of_the_record():
+    return patch.object(PoolRecord, "forget", lambda *_: None)
+
+
+def leave_evictions_out_of_the_record():
+    return patch.object(PoolRecord, "note_free", lambda *_: None)
+
+
 SABOTAGES = {
     sabotage.__name__: sabotage
-    for sabotage in (wake_every_waiter, evict_until_it_fits, trust_arrival_order, reuse_a_lost_ranks_pages)
+    for sabotage in (
+        wake_every_waiter,
+        evict_until_it_fits,
+        trust_arrival_order,
+        reuse_a_lost_ranks_pages,
+        reuse_half_written_pages,
+        leave_clears_out_of_the_record,
+        leave_evictions_out_of_the_record,
+    )
 }

@@ -21,7 +21,7 @@ def simulate(*arguments, **environment):
 
 
 def test_a_seed_gives_the_same_run_in_any_process():
-    runs = [simulate("--seed", "5", "--events", "1", PYTHONHASHSEED=hash_seed) for hash_seed in ("1", "2")]
+    runs = [simulate("--kind=faults", "--seed=3", "--events=1", PYTHONHASHSEED=hash_seed) for hash_seed in ("1", "2")]
     assert [run.stderr for run in runs] == ["", ""]
     first_digest, second_digest = (run.stdout.split()[-1] for run in runs)
     assert first_digest == second_digest
@@ -33,6 +33,12 @@ def test_a_few_episodes_reach_the_cases_that_matter():
         assert seen[case], case
 
 
+def test_the_coordinator_may_be_killed_or_replaced_at_every_step():
+    seen = run_episode(0, "every step").seen
+    for activity in "a store", "an eviction", "an operation", "a take-over":
+        assert seen[f"kills in {activity}"], activity
+
+
 @pytest.mark.parametrize(
     ("sabotage", "kind", "complaint"),
     [
@@ -40,6 +46,9 @@ def test_a_few_episodes_reach_the_cases_that_matter():
         ("evict_until_it_fits", "mixed pages", "evicted .* bytes to reserve"),
         ("trust_arrival_order", "faults", "stale block|after its transfer's end"),
         ("reuse_a_lost_ranks_pages", "faults", "reused during a copy|wrong bytes"),
+        ("reuse_half_written_pages", "faults", "reused during a copy|wrong bytes"),
+        ("leave_clears_out_of_the_record", "faults", "stale block|wrong bytes|disagree"),
+        ("leave_evictions_out_of_the_record", "faults", "wrong bytes|half-written|disagree"),
     ],
 )
 def test_it_notices_when_a_fix_is_taken_out(sabotage, kind, complaint):

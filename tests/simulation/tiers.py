@@ -19,7 +19,7 @@ class SimulatedTier(Tier):
 
     @property
     def available(self):
-        return self.up and not self.overdue
+        return self.up and super().available
 
     def go_away(self, seconds):
         self.up = False
@@ -98,4 +98,12 @@ class SimulatedTier(Tier):
         if self.indexed:
             self._busy_until = max(self._busy_until, world.now) + delay
             delay = self._busy_until - world.now
-        world.after(delay + 8 * world.chance(0.001), lambda: world.in_core(then, outcome()))
+
+        def end():
+            coordinator.tier_operations -= 1
+            if coordinator.alive:
+                coordinator.run(then, outcome())
+
+        coordinator = world.coordinator
+        coordinator.tier_operations += 1
+        world.after(delay + 8 * world.chance(0.001), end)

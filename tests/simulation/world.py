@@ -1,48 +1,28 @@
-"""Simulated time and connections, and the checks that follow every event of the core."""
+"""Simulated time and connections, and the succession of coordinators."""
 
 import heapq
 import math
-import sys
+import traceback
 import zlib
 from collections import Counter, deque
 from itertools import count
+from pathlib import Path
 
 import msgspec
 
-from kvferry.core.core import Core
-from kvferry.core.index.index import Index
-from kvferry.core.index.misses import Misses
-from kvferry.core.index.policy import POLICIES
-from kvferry.core.ledger import Ledger
 from kvferry.core.requests import Request
-from kvferry.core.timers import TimerQueue
 from kvferry.errors import BadRequest
 from kvferry.manager.replies import CARRIED_ERRORS
-from simulation.memory import PoolModel
+from simulation.coordinator import Coordinator
+from simulation.memory import PoolModel, RecordModel
 
 EVENT_TIME = 20e-6  # Simulated seconds that the core spends on one event.
-MOST_CALLS = 5000  # Python calls in one event of the core, whatever is queued. That is a millisecond or two.
-CALLS_PER_EVICTION = 100  # A store may make this many more for each block that has to go to make its room.
 LONGEST_ANSWER = 150.0  # Seconds from a request's arrival to its answer.
-
-
-class CheckedIndex(Index):
-    """Holds each reservation to the promise about how much it may evict."""
-
-    largest_page = 0
-
-    def reserve(self, namespace, keys, parent, owner):
-        frees_cleared_pages, before = self.has_deferred_work, self.account.cached
-        reservation = super().reserve(namespace, keys, parent, owner)
-        evicted, reserved = before - self.account.cached, len(reservation.pages) * namespace.page_size
-        # A page goes whole, so the smallest store may have to evict the largest page.
-        allowed = 4 * reserved + self.largest_page * bool(reserved)
-        assert frees_cleared_pages or evicted <= allowed, f"evicted {evicted} bytes to reserve {reserved}"
-        return reservation
+ACTIVITIES = {"adoption": "a take-over", "evictor": "an eviction", "operations": "an operation", "stores": "a store"}
 
 
 class World:
-    def __init__(self, rng, pool_size, policy, stall_timeout, make_tiers):
+    def __init__(self, rng, pool_size, largest_page, policy, stall_timeout, make_tiers):
         self.rng = rng
         self.now = 0.0
         self.events = 0
@@ -50,23 +30,26 @@ class World:
         self.faults = True  # False while the episode heals.
         self.seen = Counter()  # What has happened, to show that the episode reached the cases that matter.
         self.open_requests = 0
+        self.largest_page, self.policy, self.stall_timeout = largest_page, policy, stall_timeout
         self.pool = PoolModel(pool_size)
+        self.record = RecordModel(lambda: self.coordinator.step(between_writes=True))
+        self.ranks, self.models = [], []
+        self.steps = Counter()  # All of the coordinators' under False, and their writes to shared memory under True.
+        self.plans = {}  # What is to happen at which of those.
         self._agenda, self._sequence = [], count()
-        ledger, misses = Ledger({"memory": 1 << 30, "host": pool_size, "staging": 1 << 30}), Misses()
-        self.index = CheckedIndex("host", ledger, POLICIES[policy](), misses)
-        self.index.account = ledger._accounts["host"]
+        self._successors_size = None  # While a replacement is under way.
+        self._must_keep = set()
         self.tiers = make_tiers(self)
-        self.core = Core(
-            TimerQueue(),
-            ledger,
-            self.index,
-            self.tiers,
-            counters=Counter(),
-            misses=misses,
-            stall_timeout=stall_timeout,
-            handoff_capacity=8,
-            record_latency=lambda *_: None,
-        )
+        self.coordinator = Coordinator(self, pool_size)
+        self.coordinator.start()
+
+    @property
+    def core(self):
+        return self.coordinator.core
+
+    @property
+    def index(self):
+        return self.coordinator.index
 
     def after(self, delay, action, *arguments):
         heapq.heappush(self._agenda, (self.now + delay, next(self._sequence), action, arguments))
@@ -80,43 +63,77 @@ class World:
         return self.faults and self.rng.random() < probability
 
     def run_for(self, seconds, until=lambda: False):
-        timers, end = self.core.timers, self.now + seconds
+        end = self.now + seconds
         while self.now < end and not until():
+            coordinator, timers = self.coordinator, self.core.timers
             outside = self._agenda[0][0] if self._agenda else math.inf
-            inside = self.now + timers.time_to_next()
+            inside = self.now + timers.time_to_next() if coordinator.alive else math.inf
             step = max(min(outside, inside, end) - self.now, 0) + EVENT_TIME
             self.now += step
             timers.advance(step)
             # When both have something due they take turns, as the sockets and the timers of the real event loop do.
             if inside <= self.now:
-                self.in_core(timers.run_next)
+                coordinator.run(timers.run_next)
             if outside <= self.now:
                 _, _, action, arguments = heapq.heappop(self._agenda)
                 action(*arguments)
 
-    def in_core(self, action, *arguments):
-        """Run one event of the core, and check it."""
-        calls = 0
+    # Killing and replacing the coordinator
 
-        def count_call(*_):
-            nonlocal calls
-            calls += 1
+    def plan(self, steps, action, *, writes_only=False):
+        """Have `action` happen when the coordinators have taken that many more steps."""
+        self.plans[writes_only, self.steps[writes_only] + steps] = action
 
-        self.events += 1
-        evicted, tracer = self.index.evicted_blocks, sys.gettrace()
-        sys.settrace(count_call)
-        try:
-            action(*arguments)
-        finally:
-            sys.settrace(tracer)
-        allowed = MOST_CALLS + CALLS_PER_EVICTION * (self.index.evicted_blocks - evicted)
-        assert calls <= allowed, f"unbounded work: one event made {calls} calls"
-        self.seen["calls"] += calls
-        self.seen["most calls"] = max(self.seen["most calls"], calls)
-        host = self.index.account
-        assert host.free + host.cached + host.reserved + host.quarantined == host.ceiling
-        assert min(host.free, host.cached, host.reserved, host.quarantined, self.index.pins) >= 0
-        assert self.core.transfer_context.live_copies >= 0
+    def take_step(self, is_write):
+        for writes_only in (False, True) if is_write else (False,):
+            self.steps[writes_only] += 1
+            if self.plans and (action := self.plans.pop((writes_only, self.steps[writes_only]), None)):
+                action()
+
+    def kill(self):
+        """Call this from a step. A successor that was waiting goes on, and otherwise one is started."""
+        coordinator = self.coordinator
+        if coordinator.alive:
+            modules = [Path(frame.f_code.co_filename).stem for frame, _ in traceback.walk_stack(None)]
+            self.seen[f"kills in {next((ACTIVITIES[m] for m in modules if m in ACTIVITIES), 'other events')}"] += 1
+            size = self._successors_size or coordinator.size
+            self._end(coordinator)
+            self.after(self.delay(self.rng.choice([1e-3, 0.02])), lambda: self._start(Coordinator(self, size)))
+
+    def replace(self, size, *, successor_dies=False):
+        """If the successor dies before it has started, the running coordinator adopts its own pool again."""
+
+        def build_successor():
+            self.after(self.delay(0.01), leave, Coordinator(self, size))
+
+        def leave(successor):
+            if old.alive:
+                self.seen["replacements"] += 1
+                self._end(old)
+                self._start(Coordinator(self, old.size) if successor_dies else successor)
+
+        old = self.coordinator
+        if old.alive and self._successors_size is None:
+            self._successors_size = size
+            old.hand_over(build_successor)
+
+    def _end(self, coordinator):
+        self._successors_size = None
+        self._must_keep = coordinator.end()
+
+    def _start(self, successor):
+        kept = successor.ready_blocks()
+        has_shrunk = successor.size < self.pool.extent
+        assert has_shrunk or self._must_keep <= set(kept), "completed entries were lost in a take-over"
+        for model in self.models:
+            for (digest, key), page in kept.items():
+                if digest == model.spec.namespace(model.geometry):
+                    found = self.pool.read(page, model.page_size, key)
+                    assert found.version >= model.oldest_allowed, "a stale block was adopted"
+        self.seen["adopted blocks"] += len(kept)
+        self.pool.resize(successor.size)
+        self.coordinator = successor
+        successor.start()
 
 
 class Channel:
@@ -145,12 +162,17 @@ class Connection:
 
     STANDING_CALLS = ("confirm_epoch", "fetch", "watch")  # These wait for news, so they need not be answered soon.
 
-    def __init__(self, world, session):
-        self.session = session
+    def __init__(self, world, kind, on_lost=lambda: None):
+        """`kind` is the session's class. `on_lost` runs when the caller sees that the coordinator has gone."""
+        self.coordinator, self._on_lost = world.coordinator, on_lost
+        self.session = kind(world.core)
         self.open = True  # On the caller's side.
         self.ended = False  # On the core's side.
         self.up, self.down = Channel(world), Channel(world)
         self._world, self._ids, self._unanswered = world, count(1), 0
+        self.coordinator.connections[self] = None
+        if not self.coordinator.alive:
+            self.lose()
 
     def call(self, method, *arguments, then=lambda error, value: None, at_answer=None):
         """`then` runs when the answer arrives. `at_answer` runs as the core gives it, and may look into the core."""
@@ -167,9 +189,18 @@ class Connection:
 
     def end(self, orderly):
         if not self.ended:
-            self.ended = True
-            self._world.open_requests -= self._unanswered
-            self._world.in_core(lambda: self.session.close(orderly=orderly))
+            self._forget()
+            self.coordinator.run(lambda: self.session.close(orderly=orderly))
+
+    def lose(self):
+        """The coordinator has gone. What it sent before still arrives."""
+        self._forget()
+        self.down.send(lambda: self._on_lost() if self.open else None)
+
+    def _forget(self):
+        self.ended = True
+        self._world.open_requests -= self._unanswered
+        del self.coordinator.connections[self]
 
     def _arrive(self, request_id, method, arguments, then, at_answer):
         if self.ended:
@@ -180,6 +211,7 @@ class Connection:
         def answer(error, value):
             if self.ended:
                 return
+            self.coordinator.step(between_writes=False)
             assert not awaited or world.now - arrived < LONGEST_ANSWER, f"{method} waited {world.now - arrived:.0f} s"
             self._unanswered -= awaited
             world.open_requests -= awaited
@@ -199,4 +231,4 @@ class Connection:
         self._unanswered += awaited
         world.open_requests += awaited
         request = Request(answer, request_id, world.now)
-        world.in_core(handle)
+        self.coordinator.run(handle)

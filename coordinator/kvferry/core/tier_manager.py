@@ -117,7 +117,7 @@ class TierManager:
         namespace, pages = reservation.namespace, self._index.pin_more(reservation, keys.packed)
         keys = keys[: len(pages)]
         self._index.record.note_owed(namespace.page_size, pages.tobytes(), True)
-        writes = Countdown(partial(self._end_write_behind, reservation, pages))
+        writes = Countdown(partial(self._end_write_behind, reservation, pages, self._count_shed()))
         for tier, queue in self._queues.items() if pages else ():
             # A tier that is not indexed gets the store's last stretch of new blocks, and is asked about the others.
             is_new = bool(reservation.gaps) and reservation.gaps[-1].start < len(pages) <= reservation.gaps[-1].stop
@@ -174,9 +174,14 @@ class TierManager:
         for request in held:
             self.flush(request)
 
-    def _end_write_behind(self, reservation: WriteReservation, pages: Pages) -> None:
-        self._index.record.note_owed(reservation.namespace.page_size, pages.tobytes(), False)
+    def _end_write_behind(self, reservation: WriteReservation, pages: Pages, shed_before: int) -> None:
+        """Pages that may have been shed stay owed in the record, so that a successor's flush covers them."""
+        if self._count_shed() == shed_before:
+            self._index.record.note_owed(reservation.namespace.page_size, pages.tobytes(), False)
         self._host.release(reservation)
+
+    def _count_shed(self) -> int:
+        return sum(queue.shed_blocks for queue in self._queues.values())
 
     def _count_lookup(self, keys: bytes, hits: dict[str, int]) -> None:
         for tier_name, blocks in hits.items():

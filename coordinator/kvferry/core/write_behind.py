@@ -53,6 +53,7 @@ class WriteQueue:
     ) -> None:
         self._timers, self._host, self._tier, self._operations = timers, host, tier, operations
         self._counters = counters
+        self.shed_blocks = 0
         self._queued: deque[_Job] = deque()
         self._writing = 0
         self._sequence = 0
@@ -194,6 +195,7 @@ class WriteQueue:
         assert job.chunks
         if (skipped := len(job.pages) - job.started) > 0 and not job.namespace.cleared and not job.failed:
             self._counters[f"{self._tier.name}_shed_blocks"] += skipped
+            self.shed_blocks += skipped
             self._remember_shed(job.namespace, job.keys[job.started :])
             self._sent.clear()
         job.chunks.done()

@@ -7,7 +7,7 @@ The record's file is sparse, so only what is written takes memory.
 | 0               | The class's fields. The coordinator that may write the record locks the first byte |
 | 4 KiB           | The leases, which say who may still be writing pages                            |
 | 1 GiB and 2 GiB | The header, twice, so that a crash while one is written leaves the other        |
-| n TiB           | Table n - 1, as `core/index/record.py` describes it                             |
+| n times 16 TiB  | Table n - 1, as `core/index/record.py` describes it                             |
 """
 
 import errno
@@ -29,7 +29,7 @@ RECORD_FORMAT = 1  # Raise it when a coordinator of an earlier release could mis
 
 _WORD = struct.Struct("<Q")
 _LEASES, _MAX_LEASES = 4096, 8192
-_HEADER_SIZE, _TABLE_SIZE, _FILE_SIZE = 1 << 30, 1 << 40, 1 << 60
+_HEADER_SIZE, _TABLE_SIZE, _FILE_SIZE = 1 << 30, 1 << 44, 1 << 62
 
 
 class _Field:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from importlib import import_module
 from typing import Any
 
 from kvferry.config import Config
@@ -110,6 +111,18 @@ class Assembly:
 
     def _read(self) -> tuple[Status, Reading]:
         return self.status(), self.meter.read()
+
+
+def import_parts(config: Config) -> None:
+    """A successor does this first, because the time from its hand-over on is a gap in the service."""
+    modules = {
+        "core.adoption": True,
+        "tiers.disk": config.disk.folders,
+        "tiers.remote": config.remote.url,
+        "server.endpoint": config.metrics.port is not None,
+    }
+    for name in filter(modules.get, modules):
+        import_module(f"kvferry.{name}")
 
 
 def open_ledger(config: Config, held: int) -> Ledger:

@@ -29,7 +29,7 @@ from kvferry.manager.event_loop import EventLoop
 from kvferry.manager.manager import CoordinatorManager
 from kvferry.manager.stdlib import Server
 from kvferry.manager.wire import Wire
-from kvferry.server.assembly import Assembly, open_ledger
+from kvferry.server.assembly import Assembly, import_parts, open_ledger
 from kvferry.server.registry import Host, register_sessions
 from kvferry.server.socket_owner import SocketOwner
 from kvferry.server.stopping import open_lifecycle_call, stop_coordinator
@@ -135,6 +135,7 @@ class _Service:
         """A coordinator whose pool this one cannot adopt is stopped instead."""
         if self._start is not Start.REPLACING:
             return None
+        import_parts(self._config)
         address, key = self._address, self._config.coordinator.key
         with suppress(FileNotFoundError):  # Engines must not start one of their own while the address is free.
             fcntl.flock(starting.enter_context(address.local().restart_file.open("rb")), fcntl.LOCK_EX)

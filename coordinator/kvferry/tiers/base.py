@@ -72,6 +72,11 @@ class ThreadedTier(Tier):
 
         self._threads.submit(work, affinity_key=thread).add_done_callback(deliver)
 
+    def _check_not_retired(self) -> None:
+        """A thread that hung may wake after a successor has taken the pool over, and has filled its pages anew."""
+        if self.retired:
+            raise Unavailable(f"the {self.name} tier has been handed to a successor")
+
     def _report_error(self, error: object) -> None:
         """Count a failure, and log it unless it is the same as the last."""
         if self.retired:

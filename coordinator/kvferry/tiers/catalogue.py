@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from kvferry.core.index.index import Index
 from kvferry.core.index.misses import Misses
-from kvferry.core.index.pages import Pages, no_pages
+from kvferry.core.index.pages import Pages, no_pages, sparse_memory
 from kvferry.core.index.policy import Lru
 from kvferry.core.index.restore import Contents
 from kvferry.core.index.runs import NamespaceIndex
@@ -48,7 +48,7 @@ class Catalogue(Index):
     def checksums(self, slot_size: int) -> NDArray[numpy.uint64]:
         """The checksums of the pages in the slots of one size, by slot number."""
         if slot_size not in self._checksums:
-            self._checksums[slot_size] = numpy.zeros(self.capacity // slot_size, numpy.uint64)
+            self._checksums[slot_size] = numpy.frombuffer(sparse_memory(8 * (self.capacity // slot_size + 1)), "u8")
         return self._checksums[slot_size]
 
     def new_entries(self, namespace: NamespaceIndex, keys: bytes, parents: bytes) -> Entries:

@@ -16,7 +16,19 @@ from kvferry.config import Config, ModelConfig
 from kvferry.errors import ConfigError
 
 QUICK_SUITES = ("control", "copy", "lookup", "dispatcher", "footprint")
-_LONG_SUITES = ("disk", "remote", "gpu", "latency", "faults", "handoff", "commands", "sweep", "index", "policy")
+_LONG_SUITES = (
+    "disk",
+    "remote",
+    "gpu",
+    "latency",
+    "faults",
+    "takeover",
+    "handoff",
+    "commands",
+    "sweep",
+    "index",
+    "policy",
+)
 SUITES = (*QUICK_SUITES, *_LONG_SUITES)
 OURS = "kvferry"
 LLAMA_3_8B = ModelConfig("Llama-3-8B", layers=32, kv_heads=8, head_dim=128, dtype="bfloat16", block_tokens=16)

@@ -1,7 +1,7 @@
 """Pages on the server: their names, their values, and the commands that count, read and write them."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -50,11 +50,13 @@ class RemotePages:
             target[:] = body
         return ReadResult(len(targets))
 
-    def write(self, keys: bytes, sources: Sequence[memoryview]) -> None:
+    def write(self, keys: bytes, sources: Sequence[memoryview], check_sources: Callable[[], None]) -> None:
+        """`check_sources` is called once they have been copied, and raises if they may have changed."""
         commands = [
             ("SET", name, b"".join([body, _checksum_bytes(name, body)]), "EX", _PAGE_LIFETIME)
             for name, body in zip(self._names(keys), sources, strict=True)
         ]
+        check_sources()
         raise_refusals(self._server.execute(commands))
 
     def _names(self, keys: bytes) -> list[bytes]:

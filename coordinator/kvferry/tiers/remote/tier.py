@@ -150,7 +150,7 @@ class RemoteTier(ThreadedTier):
             if stored_at < scope.cleared_at or namespace.cleared:
                 return 0
             sources = [self._page(namespace, page) for page in pages]
-            RemotePages(self._server, scope, namespace.digest).write(keys, sources)
+            RemotePages(self._server, scope, namespace.digest).write(keys, sources, self._check_not_retired)
             return len(pages)
 
         def written(outcome: int | str | Exception) -> None:
