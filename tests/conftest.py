@@ -15,7 +15,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
-for variable in [name for name in os.environ if name.startswith(("KVFERRY_KEY", "KVFERRY_REMOTE", "KVFERRY_ADDRESS"))]:
+_SETTINGS = "KVFERRY_KEY", "KVFERRY_REMOTE", "KVFERRY_ADDRESS", "KVFERRY_PEERS"
+for variable in [name for name in os.environ if name.startswith(_SETTINGS)]:
     del os.environ[variable]  # Tests must not reach the developer's own coordinator or server.
 _state = tempfile.TemporaryDirectory(prefix="kvf-state-")  # The disk tier notes its clears there.
 os.environ["XDG_STATE_HOME"] = _state.name

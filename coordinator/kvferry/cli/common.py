@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from kvferry.config import Config
-from kvferry.config.server import warn_of_inline_secret
+from kvferry.config.server import SECRETS, warn_of_inline_secret
 from kvferry.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -20,10 +20,9 @@ if TYPE_CHECKING:
 
 def load_config(arguments: Namespace) -> Config:
     overrides = dict(arguments.set)
-    if overrides.get("coordinator.key"):
-        warn_of_inline_secret("coordinator.key")
-    if re.search("@|password", overrides.get("remote.url", "")):
-        warn_of_inline_secret("remote.url")
+    for name in SECRETS:
+        if re.search("." if name.endswith(".key") else "@|password", overrides.get(name, "")):
+            warn_of_inline_secret(name)
     for flag in "address", "timeline":
         if value := getattr(arguments, flag, None):
             overrides[f"coordinator.{flag}"] = value

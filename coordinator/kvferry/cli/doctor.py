@@ -1,10 +1,12 @@
 """`kvferry doctor`: what this machine lacks for a config, and what to do about it."""
 
 import importlib.metadata
+import importlib.util
 import os
 import platform
 import resource
 import shutil
+import socket
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
@@ -20,7 +22,7 @@ from kvferry.client.admin import Admin
 from kvferry.config import Config
 from kvferry.engines.common import releases
 from kvferry.errors import ConfigError, Refused, Unavailable
-from kvferry.manager.address import parse_address
+from kvferry.manager.address import parse_address, parse_peer_address
 from kvferry.server.limits import SPARE_MEMORY, headroom
 from kvferry.tiers.files import direct_flag
 from kvferry.units import Size
@@ -39,7 +41,7 @@ def doctor(arguments: Namespace) -> int:
     config, output = load_config(arguments), Output(arguments)
     coordinator = _coordinator(config)
     checks = [*_build(), *_device(config), coordinator, _memory(config, coordinator), _shared_memory()]
-    checks += [*_disk(config), _remote(config), *_engines()]
+    checks += [*_disk(config), _remote(config), *_peers(config, coordinator), *_engines()]
     rows: list[tuple[str, str, str]] = []
     for check in checks:
         rows.append((check.verdict, check.name, check.found))
@@ -168,23 +170,50 @@ def _disk(config: Config) -> Iterator[Check]:
 def _remote(config: Config) -> Check:
     if not config.remote.url:
         return Check("Remote", "note", "the tier is off", "to check a server for it, set KVFERRY_REMOTE_URL")
+    return _redis("Remote", "remote.url", config.remote.url)
+
+
+def _peers(config: Config, coordinator: Check) -> Iterator[Check]:
+    peers = config.peers
+    if not (peers.address and peers.directory):
+        yield Check("Peers", "note", "the tier is off", "to join a fleet, set peers.address, .directory and .key")
+        return
+    yield _redis("Directory", "peers.directory", peers.directory)
+    if peers.transport == "nixl" and not importlib.util.find_spec("nixl_cu12"):
+        yield Check("NIXL", "fail", "not installed", 'in a checkout, pip install ".[nixl]"')
+    try:
+        address = parse_peer_address(peers.address)
+        if coordinator.verdict in ("ok", "warn"):
+            hosts = Admin(config.coordinator.address, key=config.coordinator.key).hosts()
+            faulty = [f"{host.address}: {host.state}" for host in hosts if host.state not in ("this host", "alive")]
+            found = "; ".join([f"hosts in the fleet: {len(hosts)}", *faulty[:3]])
+            yield Check("Peers", "warn", found, "see kvferry status --fleet") if faulty else Check("Peers", "ok", found)
+        else:
+            family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+            socket.create_server((address.host, address.port), family=family).close()
+            yield Check("Peers", "ok", f"this host can listen on {address}")
+    except (ConfigError, Unavailable, OSError) as error:
+        yield Check("Peers", "fail", str(error), "start the coordinator with a free peers.address of this host")
+
+
+def _redis(name: str, setting: str, url: str) -> Check:
     try:
         from kvferry.tiers.remote.server import Server
 
-        server = Server(config.remote.url)
+        server = Server(url, setting)
     except ConfigError as error:
         found, _, mend = str(error).partition("; ")
-        return Check("Remote", "fail", found, mend)
+        return Check(name, "fail", found, mend)
     with closing(server):
         try:
             server.connect()
             health = server.check_health()
         except Exception as error:  # The client has errors of many kinds, with no common base.
-            mend = "see that the server runs, and that remote.url has its address and password"
-            return Check("Remote", "fail", f"cannot use the server: {server.redact(error)}", mend)
+            mend = f"see that the server runs, and that {setting} has its address and password"
+            return Check(name, "fail", f"cannot use the server: {server.redact(error)}", mend)
         if health.is_replica:
-            return Check("Remote", "warn", "the server is a read-only replica", "point remote.url at the primary")
-        return Check("Remote", "ok", f"{'the cluster' if server.is_cluster else 'the server'} answers")
+            return Check(name, "warn", "the server is a read-only replica", f"point {setting} at the primary")
+        return Check(name, "ok", f"{'the cluster' if server.is_cluster else 'the server'} answers")
 
 
 def _engines() -> Iterator[Check]:

@@ -1,4 +1,4 @@
-"""`kvferry pause`, `resume`, `clear` and `flush`."""
+"""`kvferry pause`, `resume`, `clear`, `flush` and `forget`."""
 
 from argparse import Namespace
 
@@ -12,7 +12,8 @@ def step(arguments: Namespace) -> None:
         report = admin.clear(name, timeout)
         removed = [f"{_blocks(count)} from the {tier} tier" for tier, count in report.blocks.items()]
         removed += [f"{report.handoffs:,} handoffs"] if report.handoffs else []
-        print(f"Cleared {_models(report.models)}: removed {', '.join(removed)}")
+        where = f" on {report.hosts:,} hosts; on this one" if report.hosts > 1 else ""
+        print(f"Cleared {_models(report.models)}{where}: removed {', '.join(removed)}")
     elif arguments.command == "pause":
         print(f"Paused {_models(admin.pause(name, timeout))}")
     else:
@@ -24,6 +25,12 @@ def flush(arguments: Namespace) -> None:
     admin.flush(arguments.timeout)
     lower = list(admin.status().tiers)[1:]
     print(f"Flushed to {' and '.join(lower)}" if lower else "Nothing to flush: there is no disk or remote tier")
+
+
+def forget(arguments: Namespace) -> None:
+    for host in arguments.hosts:
+        Admin(arguments.address).forget(host)
+        print(f"Forgot {printable(host)}")
 
 
 def _models(models: list[str]) -> str:

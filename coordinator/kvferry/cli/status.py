@@ -15,7 +15,7 @@ from rich.text import Text
 
 from kvferry.cli.common import Output, console, printable, table
 from kvferry.client.admin import Admin
-from kvferry.errors import Refused, Unavailable
+from kvferry.errors import ConfigError, Refused, Unavailable
 from kvferry.protocol.status import Difference, Period, ReplicaStatus, Status
 from kvferry.units import Size
 
@@ -25,6 +25,15 @@ _Row = tuple[str, ...]
 
 def status(arguments: Namespace) -> None:
     admin, output = Admin(arguments.address), Output(arguments)
+    if arguments.fleet:
+        if arguments.watch:
+            raise ConfigError("--fleet lists the hosts once, so it does not go with --watch")
+        hosts = admin.hosts()
+        rows = [
+            (printable(host.address), host.state, f"{host.silence:.1f} s ago", f"{host.blocks:,}") for host in hosts
+        ]
+        output.show({"hosts": hosts}, rows, ("Host", "State", "Last poll", "Blocks"))
+        return
     if not arguments.watch:
         found = admin.status()
         output.present(found, _page(found))

@@ -9,7 +9,7 @@ from kvferry.errors import BeingReplaced, Unavailable
 from kvferry.manager.deadline import Deadline
 from kvferry.manager.link import RETRY_INTERVAL, Link
 from kvferry.protocol.messages import CLEAR_TIMEOUT
-from kvferry.protocol.status import ClearReport, Status
+from kvferry.protocol.status import ClearReport, HostStatus, Status
 
 _TIMEOUT = 30.0
 
@@ -29,6 +29,18 @@ class Admin:
         status: Status = self._call("status", returns=Status)
         return status
 
+    def hosts(self) -> list[HostStatus]:
+        """The hosts of the coordinator's fleet. Raises `ConfigError` if it is in none."""
+        hosts: list[HostStatus] = self._call("hosts", returns=list[HostStatus])
+        return hosts
+
+    def forget(self, host: str) -> None:
+        """Take a host that is gone for good off the fleet's roster, so that a clear no longer waits for it.
+
+        `host` is its `peers.address`. Raises `ConfigError` if it is not on the roster, or has just been seen running.
+        """
+        self._call("forget", host.removeprefix("tcp://"))
+
     def pause(self, model: str | None = None, timeout: float = _TIMEOUT) -> list[str]:
         """Hold new transfers, and return when no rank is copying. Returns the models that `model` stood for.
 
@@ -44,7 +56,8 @@ class Admin:
     def clear(self, model: str | None = None, timeout: float = _TIMEOUT) -> ClearReport:
         """Forget entries. Once this returns, nothing that was stored or submitted before it is ever served.
 
-        Raises `Unavailable` if a lower tier cannot record it, in which case a restart could undo it.
+        Raises `Unavailable` if a lower tier cannot record it, in which case a restart could undo it. In a fleet it
+        reaches every host, and raises `Unavailable`, naming the host, if one does not confirm it.
         """
         report: ClearReport = self._call("clear", model, wait=timeout, timeout=CLEAR_TIMEOUT + 2, returns=ClearReport)
         return report

@@ -242,7 +242,13 @@ class Client:
         self._check_started()
         with suppress(Unavailable):  # The handoff has ended with the connection.
             self._check_joined()
-            self._connection.ask("abort", handoff.id, timeout=LOOKUP_TIMEOUT)
+            call = ("abort_at", handoff.id, handoff.host) if handoff.host else ("abort", handoff.id)
+            self._connection.ask(*call, timeout=LOOKUP_TIMEOUT)
+
+    def stage(self, handoff: Handoff) -> Future[str]:
+        """Where a handoff is: "admitted", "publishing", "published", "claimed", "delivering", or else its outcome."""
+        self._check_joined()
+        return self._connection.submit("stage_at", handoff.id, handoff.host, is_transfer=False)
 
     def _adopt(self, connection: Connection) -> None:
         self._connection, self._handoffs = connection, HandoffClient(connection, self.replica, self._payload_memory)

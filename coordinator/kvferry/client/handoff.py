@@ -30,6 +30,7 @@ class Handoff(msgspec.Struct, frozen=True):
     blocks: int  # A last, partial block counts too.
     payload: BufferHandle | None = None
     encoded: bool = False  # True if the payload is neither bytes nor a tensor, and so travels as msgpack.
+    host: str = ""  # In a fleet, the signed address of the producer's host.
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -45,6 +46,7 @@ class Ticket:
 
     id: str
     outcome: Future[str]
+    host: str = ""
 
 
 class HandoffClient:
@@ -58,8 +60,8 @@ class HandoffClient:
 
     def admit(self, ttl: float) -> Ticket:
         handoff = secrets.token_hex(16)  # Whoever knows the id can claim or abort the handoff.
-        self._ask("admit", handoff, ttl)
-        return Ticket(handoff, self._connection.submit("watch", handoff, is_transfer=False))
+        host = self._ask("admit", handoff, ttl) or ""
+        return Ticket(handoff, self._connection.submit("watch", handoff, is_transfer=False), host)
 
     def publish(self, ticket: Ticket, keys: Keys, blocks: bytes, count: int, payload: Any) -> Future[Handoff]:
         """`count` is one more than the keys if the last block is partial. That one gets a key that nobody can guess."""
@@ -70,6 +72,8 @@ class HandoffClient:
                 if payload is None
                 else self._write(msgspec.msgpack.encode(payload) if encoded else payload, ticket)
             )
+            if buffer and ticket.host:
+                self._connection.transfers.notify("attach_payload", ticket.id, msgspec.msgpack.encode(buffer))
         except BaseException:
             self.abort(ticket.id)
             raise
@@ -78,15 +82,17 @@ class HandoffClient:
             "publish", ticket.id, packed, keys.parent, blocks, len(keys), self._connection.now()
         )
         storing.add_done_callback(lambda _: self.abort(ticket.id) if storing.exception() else None)
-        return _then(storing, lambda: Handoff(ticket.id, count, buffer, encoded))
+        return _then(storing, lambda: Handoff(ticket.id, count, buffer, encoded, ticket.host))
 
     def claim(self, handoff: Handoff, blocks: bytes, start: int) -> Future[Any]:
-        self._ask("claim", handoff.id)
+        # If the producer is on another host, this one's coordinator fetches the payload into a buffer of its own.
+        fetched = self._ask("claim_from", handoff.id, handoff.host) if handoff.host else self._ask("claim", handoff.id)
         with ExitStack() as stack:
             stack.callback(self.abort, handoff.id)  # This does nothing once the handoff is delivered.
             payload = None
             if handoff.payload:
-                view = stack.enter_context(mapped(handoff.payload, _PRODUCER_TIMEOUT, confirm=False))
+                buffer = msgspec.msgpack.decode(fetched, type=BufferHandle) if fetched else handoff.payload
+                view = stack.enter_context(mapped(buffer, _PRODUCER_TIMEOUT, confirm=False))
                 payload = msgspec.msgpack.decode(bytes(view)) if handoff.encoded else copy_of(view, handoff.payload)
             loading = self._connection.submit("deliver", handoff.id, start, blocks, self._connection.now())
             acknowledge = stack.pop_all().close

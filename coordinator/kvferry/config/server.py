@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, field
@@ -18,7 +18,13 @@ log = logging.getLogger(__name__)
 Positive = Annotated[int, Meta(ge=1)]
 
 # The keys whose values must never be shown, each with the environment variable that can supply it.
-SECRETS = {"coordinator.key": "KVFERRY_KEY", "remote.url": "KVFERRY_REMOTE_URL"}
+SECRETS = {
+    "coordinator.key": "KVFERRY_KEY",
+    "remote.url": "KVFERRY_REMOTE_URL",
+    "peers.directory": "KVFERRY_PEERS_DIRECTORY",
+    "peers.key": "KVFERRY_PEERS_KEY",
+}
+_SHORTEST_PEERS_KEY = 16  # Whoever sees a signature can try keys against it at leisure.
 _WAYS_TO_CONNECT = ("coordinator.address", "coordinator.key", "coordinator.autostart")
 _SECRET_FIELDS = {name.partition(".")[2] for name in SECRETS}
 
@@ -61,6 +67,14 @@ class RemoteConfig(Section, frozen=True):
     url: str | None = field(default_factory=lambda: read_secret(SECRETS["remote.url"]))
 
 
+class PeersConfig(Section, frozen=True):
+    address: str | None = None  # Without one, the coordinator is in no fleet, whatever the other keys say.
+    directory: str | None = field(default_factory=lambda: read_secret(SECRETS["peers.directory"]))
+    key: str | None = field(default_factory=lambda: read_secret(SECRETS["peers.key"]))
+    transport: Literal["tcp", "nixl"] = "tcp"
+    lease: Annotated[float, Meta(ge=2, le=1e7)] = 3600.0  # Seconds that a host serves without the directory.
+
+
 class HandoffConfig(Section, frozen=True):
     capacity: Positive = 256
 
@@ -77,6 +91,7 @@ class ServerConfig(Section, frozen=True):
     host: HostConfig = field(default_factory=HostConfig)
     disk: DiskConfig = field(default_factory=DiskConfig)
     remote: RemoteConfig = field(default_factory=RemoteConfig)
+    peers: PeersConfig = field(default_factory=PeersConfig)
     handoff: HandoffConfig = field(default_factory=HandoffConfig)
     metrics: MetricsConfig = field(default_factory=MetricsConfig)
 
@@ -88,6 +103,13 @@ def check_server_settings(config: ServerConfig) -> None:
         raise ConfigError("host.size is 0; the pool needs room for at least one block")
     if not all(folder.strip() for folder in config.disk.folders):
         raise ConfigError("disk.path has a folder with no name, as from a variable that is not set; name each one")
+    if config.peers.address and not config.peers.directory:
+        raise ConfigError("peers.address needs peers.directory, the URL of the fleet's Valkey or Redis server")
+    if config.peers.address and len(config.peers.key or "") < _SHORTEST_PEERS_KEY:
+        raise ConfigError(
+            f"peers.address needs a peers.key of at least {_SHORTEST_PEERS_KEY} characters, the same on every host; "
+            "`openssl rand -hex 16` makes one"
+        )
 
 
 def running_settings(config: ServerConfig) -> dict[str, str]:

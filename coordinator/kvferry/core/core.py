@@ -1,5 +1,6 @@
 """`Core`: the tables of one coordinator, put together. `sessions.py` has the calls that connections make on them."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import count
@@ -53,9 +54,17 @@ class Core:
         self.lost_ranks = LostRanks(timers)
         self.payload_groups: dict[GroupName, PayloadGroup] = {}
         self.replicas: dict[GroupName, ReplicaGroup] = {}
+        # In a fleet, each poll of the directory moves these on.
+        self.lease_end = math.inf
+        self.absence_limit = math.inf
         self._stall_timeout = stall_timeout
         self._replica_task_list = replica_task_list
         self._first_task_ids = (number % _GROUPS_PER_ROUND * _TASK_IDS_PER_GROUP for number in count())
+
+    @property
+    def has_lease(self) -> bool:
+        """False while this host must serve nothing, because the fleet may have been cleared without it."""
+        return self.timers.real_time < self.lease_end and self.timers.absence < self.absence_limit
 
     def new_payload_group(self, name: GroupName, size: int) -> PayloadGroup:
         return PayloadGroup(self.timers, name, TaskList(size, next(self._first_task_ids)))

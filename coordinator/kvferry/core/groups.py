@@ -98,6 +98,10 @@ class Member(ABC, Generic[G]):
         return self._group
 
     @property
+    def has_left(self) -> bool:
+        return self._group is None
+
+    @property
     def bit(self) -> int:
         return 0 if self.rank is None else 1 << self.rank
 

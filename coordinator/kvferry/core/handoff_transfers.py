@@ -4,8 +4,10 @@ import math
 
 from kvferry.core.handoffs import DELIVERED, HandoffState, HandoffTable, Stage
 from kvferry.core.host_pool import STEP_BLOCKS
+from kvferry.core.index.runs import NamespaceIndex
 from kvferry.core.loads import Load
 from kvferry.core.stores import WritingTransfer
+from kvferry.core.tier import Tier
 from kvferry.core.transfers import State, Transfer
 from kvferry.core.waiting import WaitQueue
 from kvferry.errors import HandoffFailed, Overloaded
@@ -103,6 +105,7 @@ class Publication(_HandoffTransfer, WritingTransfer):
         assert reservation
         handoff.stage, handoff.transfer, handoff.keys = Stage.PUBLISHED, None, self.keys
         handoff.pin = self._host.index.pin(reservation.namespace, self.keys.packed)
+        self._tiers.advertise(reservation, self.keys)
         self._tiers.write_behind(reservation, self.keys[: self.whole_blocks], self._submission.submitted)
         self._finish(len(self.keys))
 
@@ -116,8 +119,26 @@ class Publication(_HandoffTransfer, WritingTransfer):
 
 
 class Delivery(_HandoffTransfer, Load):
+    """If the producer is on another host, it reads from there, and has that host agree before it reports success."""
+
+    _has_asked = False
+
+    def _find_source(self, namespace: NamespaceIndex, key: bytes) -> Tier | None:
+        return self._handoff.producer or super()._find_source(namespace, key)
+
     def _finish(self, count: int) -> None:
-        if count == len(self.keys) and self.state is not State.STOPPING:
+        if count < len(self.keys) or self.state is State.STOPPING:
+            super()._finish(count)
+        elif not self._handoff.producer:
+            self._conclude(DELIVERED)
+        elif not self._has_asked:
+            self._has_asked = True
+            self._handoff.producer.confirm(self._conclude)
+
+    def _conclude(self, outcome: str) -> None:
+        if outcome != DELIVERED:
+            self._table.end(self._handoff, outcome)
+        elif self.state is not State.STOPPING and self.state is not State.DONE:
             self._handoff.transfer = None
             self._table.end(self._handoff, DELIVERED)
-        super()._finish(count)
+            super()._finish(len(self.keys))

@@ -6,9 +6,10 @@ An abort, a clear, a failed copy, or the death of a side that is still needed en
 expiry, unless it is being delivered. Every ending goes through `HandoffTable.end`, which frees its pins and its ticket.
 """
 
+from abc import abstractmethod
 from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
@@ -17,6 +18,7 @@ from kvferry.core.gate import Gate
 from kvferry.core.host_pool import HostPool
 from kvferry.core.index.index import ReadPin
 from kvferry.core.requests import Request
+from kvferry.core.tier import OtherHosts
 from kvferry.core.timers import Timer, TimerQueue
 from kvferry.core.transfers import State, Transfer
 from kvferry.errors import AlreadyRead, BadRequest, StaleHandle
@@ -36,6 +38,14 @@ class Stage(Enum):
     ENDED = auto()
 
 
+class RemoteProducer(OtherHosts):
+    """The other host that a handoff was published on, as the tier that its delivery reads from."""
+
+    @abstractmethod
+    def confirm(self, then: Callable[[str], object]) -> None:
+        """Say that every rank has the blocks. `then` gets the outcome, which that host decides."""
+
+
 @dataclass(slots=True, eq=False)
 class HandoffState:
     id: str
@@ -50,6 +60,8 @@ class HandoffState:
     expiry: Timer | None = None
     past_deadline: bool = False  # It would have expired, had it not been in delivery.
     outcome: str = ""
+    payload: bytes = b""  # In a fleet, the encoded handle of the producer's buffer.
+    producer: RemoteProducer | None = None  # If it is set, this is a stand-in, which has no ticket and no pin.
 
 
 class HandoffTable:
@@ -67,11 +79,34 @@ class HandoffTable:
         handoff = self._handoffs[handoff_id] = HandoffState(handoff_id, self.gate.admit(), model, producer)
         handoff.expiry = self._timers.after(ttl, partial(self._expire, handoff))
 
+    def enter(self, stand_in: HandoffState) -> None:
+        self._handoffs[stand_in.id] = stand_in
+
+    def get(self, handoff_id: str) -> HandoffState | None:
+        return self._handoffs.get(handoff_id)
+
+    def outcome(self, handoff_id: str) -> str:
+        """It is empty until the handoff has ended."""
+        return "" if handoff_id in self._handoffs else self._outcomes.get(handoff_id, "unknown to this coordinator")
+
+    def stage(self, handoff_id: str) -> str:
+        """The name of a handoff's stage, or its outcome once it has ended."""
+        return handoff.stage.name.lower() if (handoff := self.get(handoff_id)) else self.outcome(handoff_id)
+
     def find(self, handoff_id: str) -> HandoffState:
         if handoff_id in self._handoffs:
             return self._handoffs[handoff_id]
-        outcome = self._outcomes.get(handoff_id, "unknown to this coordinator")
+        outcome = self.outcome(handoff_id)
         raise (AlreadyRead if outcome == DELIVERED else StaleHandle)(f"the handoff has ended: {outcome}")
+
+    def claim(self, handoff_id: str, consumer: object, namespace_digest: bytes, label: str) -> HandoffState:
+        handoff = self.find(handoff_id)
+        if handoff.stage in (Stage.CLAIMED, Stage.DELIVERING):
+            raise AlreadyRead("the handoff has already been claimed")
+        if handoff.pin is None or handoff.pin.namespace.digest != namespace_digest:
+            raise BadRequest(f"the handoff was not published for the model and geometry of {label}")
+        handoff.stage, handoff.needed_client = Stage.CLAIMED, consumer
+        return handoff
 
     def watch(self, request: Request, handoff_id: str) -> None:
         """Reply with the outcome, when there is one."""
@@ -136,7 +171,7 @@ class HandoffTable:
         return 0 < at < len(line) and line[at][0] == ticket
 
     def _expire(self, handoff: HandoffState) -> None:
-        if handoff.stage is Stage.DELIVERING and handoff.transfer and handoff.transfer.state is not State.PAUSED:
+        if handoff.stage is Stage.DELIVERING and not (handoff.transfer and handoff.transfer.state is State.PAUSED):
             handoff.past_deadline = True
         else:
             self.end(handoff, "expired")

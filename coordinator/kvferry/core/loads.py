@@ -6,6 +6,7 @@ from kvferry.core.host_pool import STEP_BLOCKS
 from kvferry.core.index.index import ReadPin, WriteReservation
 from kvferry.core.index.runs import NamespaceIndex
 from kvferry.core.replicas import ReplicaGroup
+from kvferry.core.tier import OtherHosts, Tier
 from kvferry.core.transfers import LONGEST_WAIT, State, Submission, Transfer, TransferContext
 from kvferry.core.write_behind import chunk_blocks
 from kvferry.protocol.keys import KEY_SIZE
@@ -24,6 +25,9 @@ class Load(Transfer):
         self._limit = len(self.keys)  # No more than this many can end up valid. A failure lowers it.
         self._reads = 0
         self._arrived: list[tuple[int, WriteReservation]] = []  # Chunks that are read but not yet copied, by position.
+        self._may_search = self._tiers.peers is not None  # Whether other hosts may have more than is known of them.
+        self._searching = False
+        self._first_from_peers: int | None = None
 
     def _plan(self) -> None:
         namespace = self._context.namespace_of(self._replica)
@@ -45,9 +49,12 @@ class Load(Transfer):
     def _keys_from(self, position: int, count: int) -> bytes:
         return self.keys.packed[position * KEY_SIZE : min(position + count, self._limit) * KEY_SIZE]
 
+    def _find_source(self, namespace: NamespaceIndex, key: bytes) -> Tier | None:
+        return self._tiers.find_source(namespace, key)
+
     def _can_go_further(self, namespace: NamespaceIndex) -> bool:
         key = self._next_key()
-        return bool(key and (namespace.match(key) or self._tiers.find_source(namespace, key)))
+        return bool(key and (namespace.match(key) or self._find_source(namespace, key)))
 
     def _copy_ready_blocks(self, namespace: NamespaceIndex) -> None:
         start = self._copied
@@ -74,8 +81,8 @@ class Load(Transfer):
     def _read_chunk(self, namespace: NamespaceIndex, position: int) -> int:
         """Start reading from a lower tier at `position`. Returns how many blocks, which is 0 if it cannot."""
         keys = self._keys_from(position, chunk_blocks(namespace))
-        tier = self._tiers.find_source(namespace, keys[:KEY_SIZE])
-        if tier is None:
+        tier = self._find_source(namespace, keys[:KEY_SIZE])
+        if self._awaits_search(namespace, position, tier) or tier is None:
             return 0
         keys = keys[: min(tier.holds(namespace, keys), namespace.runs.absent_prefix(keys)) * KEY_SIZE]
         parent = self.keys[position - 1] if position else self.keys.parent
@@ -90,10 +97,29 @@ class Load(Transfer):
             return 0
         self._reads += 1
         self._note_progress()
+        if isinstance(tier, OtherHosts) and self._first_from_peers is None:
+            self._first_from_peers = position
         rest = self.keys[position : min(position + STEP_BLOCKS, self._limit)]
         ended = partial(self._on_read_end, position, reservation)
         self._tiers.read(tier, reservation, rest, self._submission.submitted, ended)
         return len(reservation.pages)
+
+    def _awaits_search(self, namespace: NamespaceIndex, position: int, source: Tier | None) -> bool:
+        """Search the fleet for a block that no lookup has found there, before the remote tier is tried."""
+        peers = self._tiers.peers
+        if peers is None or isinstance(source, OtherHosts) or (source and source.indexed):
+            return False
+        if self._may_search and peers.available:
+            self._may_search, self._searching = False, True
+            self._reads += 1
+            self._note_progress()
+            self._tiers.count(peers, namespace, self._keys_from(position, STEP_BLOCKS), self._on_search_end)
+        return self._searching
+
+    def _on_search_end(self, found: int) -> None:
+        self._may_search, self._searching = found == STEP_BLOCKS, False
+        self._reads -= 1
+        self.advance()
 
     def _on_read_end(self, position: int, reservation: WriteReservation, good: int) -> None:
         self._reads -= 1
@@ -108,7 +134,7 @@ class Load(Transfer):
     def _wait_for_next_block(self, namespace: NamespaceIndex) -> bool:
         """Wait if a lower tier may have the next block. A store that is still under way is no reason to."""
         key = self._next_key()
-        if not key or not self._tiers.find_source(namespace, key):
+        if not key or not self._find_source(namespace, key):
             return False
         if match := namespace.match(key):
             # A read has a deadline of its own.
@@ -125,6 +151,11 @@ class Load(Transfer):
         self._host.release(pin)
         if not succeeded:
             self._limit = min(self._limit, position)
+
+    def _finish(self, count: int) -> None:
+        if self._first_from_peers is not None and self._tiers.peers:
+            self._tiers.peers.note_held([self.keys[self._first_from_peers : count].packed])
+        super()._finish(count)
 
     def _release(self) -> None:
         self._release_chunks(before=len(self.keys))

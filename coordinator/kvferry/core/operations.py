@@ -14,6 +14,7 @@ from functools import partial
 from kvferry.core.handoffs import HandoffTable
 from kvferry.core.replicas import ReplicaGroup
 from kvferry.core.requests import Countdown, Request
+from kvferry.core.tier import Tier
 from kvferry.core.timers import Action
 from kvferry.core.transfers import TransferContext
 from kvferry.errors import BeingReplaced, TimedOut, Unavailable, UnknownModel
@@ -150,7 +151,7 @@ class Clear(Operation):
     handoffs: HandoffTable
 
     def _apply(self) -> None:
-        host, tiers = self._context.host, self._context.tiers.tiers
+        host, tiers = self._context.host, self._tiers_to_clear()
         models, replicas = self._models(), self._replicas()
         # A lower tier may have entries under this very name, from before the coordinator started.
         names: list[str | None] = [None] if self._name is None else list(dict.fromkeys([*(models or ()), self._name]))
@@ -170,6 +171,9 @@ class Clear(Operation):
         timeout = max(self._deadline - self._timers.now, CLEAR_TIMEOUT)
         self._recording_timer = self._timers.after(timeout, partial(self.end, late))
         recorded.done()
+
+    def _tiers_to_clear(self) -> list[Tier]:
+        return self._context.tiers.writable
 
     def _wait_briefly_for_free_pages(self, then: Action) -> None:
         """Status then shows an empty pool right after a clear, unless millions of blocks had to be freed."""
@@ -204,6 +208,21 @@ class Clear(Operation):
         """Their transfers are void whether or not they ever finish."""
         log.warning("cleared, but some pages are not free until %s has finished copying", ranks)
         return outcome
+
+
+class FollowedClear(Clear):
+    """Applies a clear of the fleet's. The host that began it has cleared the remote tier, and no rank is waited for."""
+
+    def start(self) -> None:
+        """It takes effect at once, without the locks, so this host never claims a clear that it has yet to apply."""
+        self.phase = Phase.APPLYING
+        self._apply()
+
+    def _tiers_to_clear(self) -> list[Tier]:
+        return [tier for tier in self._context.tiers.writable if tier.indexed]
+
+    def _drain(self, replicas: list[ReplicaGroup], outcome: object) -> None:
+        self.end(outcome)
 
 
 def _describe(models: list[str] | None) -> str:

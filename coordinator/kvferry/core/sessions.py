@@ -2,6 +2,7 @@
 
 import logging
 from functools import partial
+from typing import TYPE_CHECKING
 
 from kvferry.core.core import Core
 from kvferry.core.groups import Member
@@ -14,12 +15,15 @@ from kvferry.core.replicas import ReplicaGroup
 from kvferry.core.requests import Request
 from kvferry.core.stores import Store
 from kvferry.core.transfers import Submission
-from kvferry.errors import AlreadyRead, BadRequest, BeingReplaced, Overloaded, TimedOut, Unavailable
+from kvferry.errors import BadRequest, BeingReplaced, ConfigError, Overloaded, StaleHandle, TimedOut, Unavailable
 from kvferry.protocol.keys import KEY_SIZE, Keys
 from kvferry.protocol.messages import ID_SIZE, LONGEST_SETTING, MAX_KEYS, MAX_SETTINGS, FenceTask
 from kvferry.protocol.ranks import GroupName
 from kvferry.protocol.replica import Geometry, KVSpec
 from kvferry.units import Size
+
+if TYPE_CHECKING:  # A coordinator without peers never imports it.
+    from kvferry.core.fleet.fleet import Fleet
 
 log = logging.getLogger(__name__)
 
@@ -101,6 +105,8 @@ class WorkerSession(_ReplicaSession):
 class ClientSession(_ReplicaSession):
     """One of a client's two connections: that for transfers, or that for calls which its own thread waits for."""
 
+    fleet: "Fleet | None" = None
+
     def join(self, request: Request, name: GroupName, spec: KVSpec, aliases: list[str], for_transfers: bool) -> None:
         """Replies with the replica's epoch."""
         self._enter(self._find_replica(name, spec, None), None)
@@ -133,7 +139,7 @@ class ClientSession(_ReplicaSession):
             request.reply(count)
             context.record_latency("lookup", request.received_at)
 
-        if _count_keys(keys) and self.group.geometry:
+        if _count_keys(keys) and self.group.geometry and self._core.has_lease:
             context.tiers.lookup(context.namespace_of(self.group), keys, answer)
         else:
             request.reply(0)
@@ -151,7 +157,15 @@ class ClientSession(_ReplicaSession):
         request.reply()
 
     def admit(self, request: Request, handoff_id: str, ttl: float) -> None:
+        """In a fleet, replies with what a consumer on another host needs to find this one."""
+        self._check_lease()
         self._core.handoffs.admit(handoff_id, self, self.group.spec.model, ttl)
+        request.reply(self.fleet and self.fleet.signed_address)
+
+    def attach_payload(self, request: Request, handoff_id: str, handle: bytes) -> None:
+        """Name the producer's buffer, which this host reads for a consumer on another."""
+        if handoff := self._core.handoffs.get(handoff_id):
+            handoff.payload = handle
         request.reply()
 
     def watch(self, request: Request, handoff_id: str) -> None:
@@ -177,14 +191,22 @@ class ClientSession(_ReplicaSession):
         publication.start_for(self._core.handoffs, handoff, Stage.PUBLISHING)
 
     def claim(self, request: Request, handoff_id: str) -> None:
-        handoff = self._core.handoffs.find(handoff_id)
+        self._core.handoffs.find(handoff_id)
         self.group.check_serving()
-        if handoff.stage in (Stage.CLAIMED, Stage.DELIVERING):
-            raise AlreadyRead("the handoff has already been claimed")
-        if handoff.pin is None or handoff.pin.namespace.digest != self.group.namespace_digest:
-            raise BadRequest(f"the handoff was not published for the model and geometry of {self.group.label}")
-        handoff.stage, handoff.needed_client = Stage.CLAIMED, self
+        self._check_lease()
+        self._core.handoffs.claim(handoff_id, self, self.group.namespace_digest, self.group.label)
         request.reply()
+
+    def claim_from(self, request: Request, handoff_id: str, host: str) -> None:
+        """`host` is what the producer's `admit` gave. If that is another host, replies with the payload's handle."""
+        if self.fleet is None:
+            raise StaleHandle("the handoff is from a host of a fleet, and this coordinator has no peers.address")
+        if host == self.fleet.signed_address:
+            self.claim(request, handoff_id)
+            return
+        self.group.check_serving()
+        self._check_lease()
+        self.fleet.claim(request, self, self._core.transfer_context.namespace_of(self.group), handoff_id, host)
 
     def deliver(self, request: Request, handoff_id: str, start: int, blocks: bytes, submitted: float) -> None:
         handoff = self._core.handoffs.find(handoff_id)
@@ -192,6 +214,7 @@ class ClientSession(_ReplicaSession):
             raise BadRequest("a handoff is delivered once, after it is claimed")
         if not 0 <= start <= len(handoff.keys):
             raise BadRequest(f"start is {start} but the handoff has {len(handoff.keys)} blocks")
+        self._check_lease()
         submission = self._check_submission(request, handoff.keys[start:], blocks, submitted)
         delivery = Delivery(self._core.transfer_context, self.group, submission)
         delivery.start_for(self._core.handoffs, handoff, Stage.DELIVERING)
@@ -199,6 +222,21 @@ class ClientSession(_ReplicaSession):
     def abort(self, request: Request, handoff_id: str) -> None:
         self._core.handoffs.abort(handoff_id)
         request.reply()
+
+    def abort_at(self, request: Request, handoff_id: str, host: str) -> None:
+        if self.fleet and host != self.fleet.signed_address:
+            self.fleet.abort(handoff_id, host)
+        self.abort(request, handoff_id)
+
+    def stage_at(self, request: Request, handoff_id: str, host: str) -> None:
+        if self.fleet and host and host != self.fleet.signed_address:
+            self.fleet.ask_stage(request, handoff_id, host)
+        else:
+            request.reply(self._core.handoffs.stage(handoff_id))
+
+    def _check_lease(self) -> None:
+        if not self._core.has_lease:
+            raise Unavailable("this host is out of touch with the fleet's directory, so it takes no handoffs")
 
     def _give_up_work(self, *, orderly: bool) -> None:
         self.group.epochs.remove_client(self)
@@ -210,7 +248,7 @@ class ClientSession(_ReplicaSession):
     def _start_or_shed(
         self, kind: type[Load | Store], request: Request, keys: Keys, blocks: bytes, submitted: float
     ) -> None:
-        if len(self.group.transfers) < MAX_TRANSFERS[kind]:
+        if len(self.group.transfers) < MAX_TRANSFERS[kind] and self._core.has_lease:
             submission = self._check_submission(request, keys, blocks, submitted)
             kind(self._core.transfer_context, self.group, submission).start()
         else:
@@ -232,6 +270,8 @@ class ClientSession(_ReplicaSession):
 class AdminSession:
     """An operator. It needs no other connection, however many replicas an operation concerns."""
 
+    fleet: "Fleet | None" = None
+
     def __init__(self, core: Core) -> None:
         self._core = core
         self._operations: list[Operation] = []
@@ -244,9 +284,17 @@ class AdminSession:
         self._start(Resume(self._core.transfer_context, self._core.replicas, request, model, timeout))
 
     def clear(self, request: Request, model: str | None, timeout: float) -> None:
+        if self.fleet:
+            request = Request(partial(self.fleet.extend_clear, request, model))
         clear = Clear(self._core.transfer_context, self._core.replicas, request, model, timeout)
         clear.handoffs = self._core.handoffs
         self._start(clear)
+
+    def hosts(self, request: Request) -> None:
+        self._own_fleet().list_hosts(request)
+
+    def forget(self, request: Request, address: str) -> None:
+        self._own_fleet().forget(request, address)
 
     def flush(self, request: Request, timeout: float) -> None:
         if self._core.host.index.frozen:
@@ -261,6 +309,11 @@ class AdminSession:
             operation.end(Unavailable("the operator left"))
         for request in self._flushes:
             request.fail(Unavailable("the operator left"))
+
+    def _own_fleet(self) -> "Fleet":
+        if self.fleet is None:
+            raise ConfigError("this coordinator is in no fleet, because its peers.address is not set")
+        return self.fleet
 
     def _start(self, operation: Operation) -> None:
         self._operations = [*(earlier for earlier in self._operations if earlier.phase is not Phase.DONE), operation]

@@ -102,6 +102,7 @@ class Store(WritingTransfer):
         if self._copy_failed:
             self._host.release(reservation)
         else:
+            self._tiers.advertise(reservation, keys)
             self._tiers.write_behind(reservation, keys, self._submission.submitted)
 
     def _safe_prefix(self, reservation: WriteReservation) -> int:

@@ -1,7 +1,7 @@
 """What the core needs from a tier below the host pool. `kvferry.tiers` has the real ones."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from kvferry.core.index.pages import Pages
 from kvferry.core.index.runs import NamespaceIndex
@@ -10,6 +10,9 @@ Counted = Callable[[int], object]
 Flushed = Callable[[Exception | None], object]
 # How many blocks a clear removed. None means that the tier knew the model, but cannot count its blocks.
 Cleared = Callable[[int | Exception | None], object]
+
+# A read may report this first: it has failed, but its pages may still be written until it reports again.
+GAVE_UP = -1
 
 
 class Tier(ABC):
@@ -70,3 +73,26 @@ class Tier(ABC):
 
     def on_overdue(self) -> None:  # noqa: B027
         """An operation has passed its deadline, and `overdue` has just risen."""
+
+
+class OtherHosts(Tier):
+    """A tier that reads what other hosts keep for themselves, so it takes no writes and has nothing to clear."""
+
+    name = "peers"
+    indexed = False
+    waits_when_busy = True  # The network gives up on a silent host, so a read that is late is only queued.
+    max_writes = 0
+
+    def note_held(self, stretches: Iterable[bytes]) -> None:
+        """This host's pool has gained these stretches of keys."""
+
+    def write(
+        self, namespace: NamespaceIndex, keys: bytes, pages: Pages, parent: bytes, stored_at: float, then: Counted
+    ) -> None:
+        raise NotImplementedError
+
+    def clear(self, model: str | None, then: Cleared) -> None:
+        raise NotImplementedError
+
+    def flush(self, then: Flushed) -> None:
+        raise NotImplementedError

@@ -11,7 +11,7 @@ from kvferry.core.index.misses import Misses
 from kvferry.core.index.pages import Pages
 from kvferry.core.index.runs import NamespaceIndex, Run
 from kvferry.core.requests import Countdown, Request
-from kvferry.core.tier import Counted, Tier
+from kvferry.core.tier import Counted, OtherHosts, Tier
 from kvferry.core.tier_operations import IO_TIMEOUT, TierOperations
 from kvferry.core.timers import TimerQueue
 from kvferry.core.write_behind import WriteQueue
@@ -26,13 +26,15 @@ class TierManager:
         self, timers: TimerQueue, host: HostPool, tiers: Sequence[Tier], counters: Counter[str], misses: Misses
     ) -> None:
         self.tiers = tiers  # The nearest is first.
+        self.peers = next((tier for tier in tiers if isinstance(tier, OtherHosts)), None)
+        self.writable = [tier for tier in tiers if tier is not self.peers]
         self.runs_being_read: set[Run] = set()  # The pending runs that a tier is filling.
         self._host, self._index = host, host.index
         self._counters, self._misses = counters, misses
         self._unreported: Exception | None = None
         self._held_flushes: list[Request] | None = None
-        self._operations = {tier: TierOperations(timers, tier) for tier in tiers}
-        self._queues = {tier: WriteQueue(timers, host, tier, self._operations[tier], counters) for tier in tiers}
+        self._operations = {tier.name: TierOperations(timers, tier) for tier in tiers}
+        self._queues = {tier: WriteQueue(timers, host, tier, self._operations[tier.name], counters) for tier in tiers}
 
     @property
     def writing(self) -> bool:
@@ -41,7 +43,7 @@ class TierManager:
 
     @property
     def any_available(self) -> bool:
-        return any(tier.available for tier in self.tiers)
+        return any(tier.available for tier in self.writable)
 
     def find_source(self, namespace: NamespaceIndex, key: bytes) -> Tier | None:
         """The nearest tier that may have the block."""
@@ -68,17 +70,36 @@ class TierManager:
         found = self.known_prefix(namespace, keys)
         rest = keys[sum(found.values()) * KEY_SIZE :]
 
-        def answer(tier_name: str, more: int) -> None:
-            found[tier_name] = found.get(tier_name, 0) + more
+        asked = [tier for tier in self.tiers if not tier.indexed and tier.available] if rest else []
+        counts: dict[Tier, int] = {}
+
+        def answer() -> None:
+            known = sum(found.values())
+            for tier in asked:  # A further tier serves only what lies beyond the nearer one's blocks.
+                found[tier.name] = max(known + counts[tier] - sum(found.values()), 0)
             hits = {} if namespace.cleared else found
             then(sum(hits.values()))
             self._count_lookup(keys, hits)
 
-        if rest and (tier := self.find_source(namespace, rest[:KEY_SIZE])):
-            counted = partial(answer, tier.name)
-            tier.count(namespace, rest, self._operations[tier].watch(_COUNT_TIMEOUT, counted, partial(counted, 0)))
-        else:
-            answer("host", 0)
+        def counted(tier: Tier, count: int) -> None:
+            counts[tier] = count
+            if len(counts) == len(asked):
+                answer()
+
+        for tier in asked:
+            self.count(tier, namespace, rest, partial(counted, tier))
+        if not asked:
+            answer()
+
+    def count(self, tier: Tier, namespace: NamespaceIndex, keys: bytes, then: Counted) -> None:
+        """Ask a tier that is not indexed how many leading blocks it has. One that does not answer in time has none."""
+        tier.count(namespace, keys, self._operations[tier.name].watch(_COUNT_TIMEOUT, then, partial(then, 0)))
+
+    def advertise(self, reservation: WriteReservation, keys: Keys) -> None:
+        """Tell the fleet of the blocks that a transfer for `keys` has brought into the pool, and of where it ends."""
+        if self.peers:
+            gained = [keys[gap.start : gap.stop].packed for gap in reservation.gaps]
+            self.peers.note_held([*gained, keys.packed[-KEY_SIZE:]])
 
     def read(self, tier: Tier, reservation: WriteReservation, keys: Keys, asked_at: float, then: Counted) -> None:
         """Fill a reservation for the leading `keys` from a tier. `then` learns how many leading pages were good.
@@ -93,8 +114,9 @@ class TierManager:
                 self._host.release(reservation)
             else:
                 self._counters[f"{tier.name}_read_bytes"] += count * namespace.page_size
-                # What a shared tier serves is newer than any host's clear. What a local one serves may be of any age.
-                self._host.commit(reservation, -math.inf if tier.indexed else asked_at)
+                # What a shared tier serves is newer than any host's clear. What the others serve may be of any age.
+                is_shared = not tier.indexed and tier in self.writable
+                self._host.commit(reservation, asked_at if is_shared else -math.inf)
             then(good)
 
         def overdue() -> None:
@@ -104,13 +126,12 @@ class TierManager:
 
         self.runs_being_read.update(reservation.fresh)
         late = partial(self._host.release, reservation)
-        tier.read(
-            namespace, keys.packed, reservation.pages, self._operations[tier].watch(IO_TIMEOUT, ended, overdue, late)
-        )
+        watched = self._operations[tier.name].watch(IO_TIMEOUT, ended, overdue, late)
+        tier.read(namespace, keys.packed, reservation.pages, watched)
 
     def write_behind(self, reservation: WriteReservation, keys: Keys, stored_at: float) -> None:
         """Take over a store's reservation for `keys`, and release it when every tier has what it lacked."""
-        if not self.tiers:
+        if not self.writable:
             self._host.release(reservation)
             return
         # Pin afresh, because a run that the store waited for may have been abandoned, and stored again by another.
@@ -118,7 +139,8 @@ class TierManager:
         keys = keys[: len(pages)]
         self._index.record.note_owed(namespace.page_size, pages.tobytes(), True)
         writes = Countdown(partial(self._end_write_behind, reservation, pages, self._count_shed()))
-        for tier, queue in self._queues.items() if pages else ():
+        for tier in self.writable if pages else ():
+            queue = self._queues[tier]
             # A tier that is not indexed gets the store's last stretch of new blocks, and is asked about the others.
             is_new = bool(reservation.gaps) and reservation.gaps[-1].start < len(pages) <= reservation.gaps[-1].stop
             start = 0 if tier.indexed else reservation.gaps[-1].start if is_new else len(pages)

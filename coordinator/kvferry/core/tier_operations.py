@@ -3,14 +3,15 @@
     running ── ends ──▶ done
        └── its deadline passes ──▶ overdue ── ends ──▶ done
 
-While any operation is overdue the tier is unavailable. An overdue operation may still touch its pages.
+While any operation is overdue the tier is unavailable. An overdue operation may still touch its pages. So may one that
+the tier itself has given up, but that leaves the tier available.
 """
 
 from collections import OrderedDict
 from dataclasses import dataclass
 from functools import partial
 
-from kvferry.core.tier import Counted, Tier
+from kvferry.core.tier import GAVE_UP, Counted, Tier
 from kvferry.core.timers import Action, Timer, TimerQueue
 
 IO_TIMEOUT = 5.0
@@ -23,6 +24,7 @@ class _Operation:
     on_overdue: Action
     on_late_end: Action
     timer: Timer | None = None
+    is_overdue: bool = False
 
 
 class TierOperations:
@@ -47,9 +49,9 @@ class TierOperations:
     def _end(self, operation: _Operation, count: int) -> None:
         if operation in self._running:
             self._remove(operation)
-            operation.on_end(count)
-        else:
-            self._tier.overdue -= 1
+            operation.on_overdue() if count == GAVE_UP else operation.on_end(count)
+        elif count != GAVE_UP:
+            self._tier.overdue -= operation.is_overdue
             operation.on_late_end()
 
     def _expire(self, operation: _Operation) -> None:
@@ -58,6 +60,7 @@ class TierOperations:
             operation.timer = self._timers.after(left, partial(self._expire, operation))
             return
         self._remove(operation)
+        operation.is_overdue = True
         self._tier.overdue += 1
         self._tier.on_overdue()
         operation.on_overdue()

@@ -29,10 +29,16 @@ class TimerQueue:
 
     def __init__(self) -> None:
         self.now = 0.0
+        self.absence = 0.0  # In all, how long the process has been stopped.
         self._ready: deque[Action] = deque()
         self._heap: list[tuple[float, int, Timer]] = []
         self._sequence = count()
         self._cancelled = 0  # Timers that are cancelled but still in the heap.
+
+    @property
+    def real_time(self) -> float:
+        """Like `now`, with the time for which the process was stopped."""
+        return self.now + self.absence
 
     def soon(self, action: Action) -> None:
         self._ready.append(action)
@@ -66,6 +72,7 @@ class TimerQueue:
 
     def note_absence(self, seconds: float) -> None:
         """The process was stopped for this long. That counts only against the timeouts that callers chose."""
+        self.absence += seconds
         self._heap = [(due - seconds * timer.for_caller, sequence, timer) for due, sequence, timer in self._heap]
         heapq.heapify(self._heap)
 

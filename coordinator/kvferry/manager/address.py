@@ -51,8 +51,12 @@ class HostPort:
         """The socket that a TCP coordinator also serves: only a Unix socket can pass the pool."""
         return SocketPath(private_folder() / f"tcp-{self.host}-{self.port}.sock")
 
+    @property
+    def without_scheme(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
     def __str__(self) -> str:
-        return f"tcp://[{self.host}]:{self.port}" if ":" in self.host else f"tcp://{self.host}:{self.port}"
+        return f"tcp://{self.without_scheme}"
 
 
 Address = SocketPath | HostPort
@@ -72,6 +76,14 @@ def parse_address(address: str | os.PathLike[str] | None) -> Address:
     if len(bytes(path)) > _LONGEST_SOCKET_PATH:
         raise ConfigError(f"the socket path {path} is over the system's limit of {_LONGEST_SOCKET_PATH} bytes")
     return SocketPath(path)
+
+
+def parse_peer_address(text: str) -> HostPort:
+    """Other hosts connect to this very address, and know the host by it, so it must be a definite one."""
+    address = parse_address(text) if _TCP.fullmatch(text) else None
+    if not isinstance(address, HostPort) or not address.port or not address.host.strip("0.:"):
+        raise ConfigError(f"peers.address is {text!r}; give the HOST:PORT at which the other hosts reach this one")
+    return address
 
 
 def private_folder() -> Path:

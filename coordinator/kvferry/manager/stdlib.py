@@ -37,9 +37,9 @@ class Greeting(Wire):
 
     has_wrong_key = False
 
-    def __init__(self, connected: socket.socket) -> None:
+    def __init__(self, connected: socket.socket, timeout: float = GREETING_TIMEOUT) -> None:
         super().__init__(connected)
-        self._deadline = Deadline(GREETING_TIMEOUT)
+        self._deadline = Deadline(timeout)
 
     def recv_bytes(self, maxlength: int = 4096) -> bytes:
         frame = self.receive(self._deadline.remaining, maxlength)
@@ -74,17 +74,17 @@ class _Listener:
         self.address = address
 
 
-def _dial(address: Address) -> socket.socket:
+def _dial(address: Address, timeout: float) -> socket.socket:
     if isinstance(address, HostPort):
-        return socket.create_connection((address.host, address.port), GREETING_TIMEOUT)
+        return socket.create_connection((address.host, address.port), timeout)
     with socket.socket(socket.AF_UNIX) as local:
-        local.settimeout(GREETING_TIMEOUT)
+        local.settimeout(timeout)
         local.connect(str(address))
         return socket.socket(fileno=local.detach())
 
 
-def _connect(address: Address, authkey: bytes) -> Greeting:
-    greeting: Any = Greeting(_dial(address))
+def _connect(address: Address, authkey: bytes, timeout: float = GREETING_TIMEOUT) -> Greeting:
+    greeting: Any = Greeting(_dial(address, timeout), timeout)
     try:
         connection.answer_challenge(greeting, authkey)
         connection.deliver_challenge(greeting, authkey)
@@ -108,10 +108,10 @@ class Server(managers.Server):
     opener: Opener
     on_wrong_key: Callable[[], object]
     _closed = False
-    _greetings = threading.BoundedSemaphore(_MAX_GREETINGS)
 
     def serve_forever(self) -> None:
         """Accept until `close`. The standard loop ends if a thread cannot start, and spins without descriptors."""
+        self._greetings = threading.BoundedSemaphore(_MAX_GREETINGS)
         failing = False
         while not self._closed:
             try:
@@ -174,9 +174,9 @@ class MsgspecManager(managers.BaseManager):
     def get_server(self) -> Server:
         return Server(self._registry, self._where, self._key, _SERIALIZER)  # type: ignore[arg-type, attr-defined]
 
-    def call_open(self, *arguments: object) -> tuple[object, Wire]:
+    def call_open(self, *arguments: object, timeout: float = GREETING_TIMEOUT) -> tuple[object, Wire]:
         """Connect, prove the key, and call the server's `open`. Returns its reply, and the connection."""
-        greeting = _connect(self._where, self._key)
+        greeting = _connect(self._where, self._key, timeout)
         try:
             return _undocumented.dispatch(greeting, None, "open", arguments), Wire(greeting.detach())
         finally:

@@ -93,3 +93,13 @@ class ClearReport(msgspec.Struct):
     models: list[str]  # The models that the name stood for. It is empty if all models were cleared.
     blocks: dict[str, int | None]  # By tier. None is for a tier that cannot count them, such as the remote one.
     handoffs: int
+    hosts: int = 0  # In a fleet, how many hosts have confirmed it. The other counts are for the one that was asked.
+
+
+class HostStatus(msgspec.Struct):
+    """One host of the fleet."""
+
+    address: str
+    state: str  # "this host", "alive", "silent", "unreachable", "another key", or "unknown" without the directory.
+    silence: float  # Seconds since it last polled the directory.
+    blocks: int  # In its pool.

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kvferry.config import Config
 from kvferry.config.server import hide_secret, running_settings
@@ -14,9 +14,11 @@ from kvferry.core.index.misses import Misses
 from kvferry.core.index.policy import POLICIES
 from kvferry.core.index.record import PoolRecord
 from kvferry.core.ledger import Ledger
+from kvferry.core.tier import Tier
 from kvferry.device.shared_pool import SharedPool
 from kvferry.errors import ConfigError
 from kvferry.manager.admission import Admission
+from kvferry.manager.deadline import Deadline
 from kvferry.manager.event_loop import EventLoop
 from kvferry.protocol.status import Status
 from kvferry.server.limits import SPARE_MEMORY, headroom
@@ -26,6 +28,10 @@ from kvferry.server.status import status_of
 from kvferry.tiers.base import ThreadedTier, TierContext
 from kvferry.units import Size
 
+if TYPE_CHECKING:
+    from kvferry.tiers.peers.service import PeerService
+
+_FIRST_POLL_TIMEOUT = 1.0  # A host of a fleet misses until it has polled, so the start waits this long for that.
 _STAGING = 8 << 30  # For all ranks' staging buffers on their GPUs. One rank takes at most 64 MiB.
 
 
@@ -51,6 +57,14 @@ class Assembly:
         with ExitStack() as outputs:
             context = TierContext(self._keeper.mapping.buffer, loop.post, counters, misses)
             self.tiers = [outputs.enter_context(closing(tier)) for tier in _open_tiers(config, context, ledger)]
+            tiers: list[Tier] = [*self.tiers]
+            self.peers: PeerService | None = None
+            if config.peers.address:
+                from kvferry.tiers.peers import service
+
+                self.peers = service.PeerService(config, context, pool.pool_fd, loop.timers)
+                outputs.callback(self.peers.let_go)
+                tiers.insert(sum(tier.indexed for tier in tiers), self.peers.tier)  # It is between disk and remote.
             options: dict[str, Any] = {}
             if config.coordinator.timeline:
                 from kvferry.server.timeline import Timeline
@@ -61,7 +75,7 @@ class Assembly:
                 loop.timers,
                 ledger,
                 index,
-                self.tiers,
+                tiers,
                 counters=counters,
                 misses=misses,
                 stall_timeout=config.coordinator.stall_timeout,
@@ -69,6 +83,8 @@ class Assembly:
                 record_latency=self.meter.record_latency,
                 **options,
             )
+            if self.peers:
+                self.peers.join(self.core)
             self._keeper.adopt(self.core)
             self._outputs = outputs.pop_all()
 
@@ -79,14 +95,20 @@ class Assembly:
 
             metrics = serving_metrics(self._config.metrics, self._read, self._loop.post)
             self._metrics_url = self._ports.enter_context(metrics)
+        if self.peers:
+            self.peers.listen()
 
     def start(self) -> None:
         """Begin to change the pool."""
-        self._keeper.start(populate=bool(self.tiers))
+        self._keeper.start(populate=bool(self.core.tiers.tiers))
+        deadline = Deadline(_FIRST_POLL_TIMEOUT)
+        while self.peers and not self.peers.fleet.ended_polls and deadline.remaining:
+            self._loop.run_once()
 
     def status(self) -> Status:
         status = status_of(self.core, self.meter)
         status.problems += [*self._keeper.problems, *self._admission.problems]
+        status.problems += self.peers.fleet.problems if self.peers else []
         status.settings = {name: hide_secret(name, text) for name, text in self.settings.items()}
         status.metrics_url, status.reserving = self._metrics_url, self._keeper.reserving
         return status
@@ -99,6 +121,8 @@ class Assembly:
         for tier in self.tiers:
             if not tier.retired:
                 tier.tick()
+        if self.peers:
+            self.peers.tick()
 
     def let_go(self) -> None:
         """Let a successor have the tiers and the pool. Hits from the pool can still be served."""
@@ -108,6 +132,8 @@ class Assembly:
     def close(self) -> None:
         self._ports.close()
         self.let_go()
+        if self.peers:
+            self.peers.close()
 
     def _read(self) -> tuple[Status, Reading]:
         return self.status(), self.meter.read()
@@ -119,6 +145,7 @@ def import_parts(config: Config) -> None:
         "core.adoption": True,
         "tiers.disk": config.disk.folders,
         "tiers.remote": config.remote.url,
+        "tiers.peers.service": config.peers.address,
         "server.endpoint": config.metrics.port is not None,
     }
     for name in filter(modules.get, modules):

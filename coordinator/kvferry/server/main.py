@@ -213,7 +213,9 @@ class _Service:
         assembly.listen()
         assembly.start()
         assembly.core.record.note("config", msgspec.msgpack.encode(self._config.to_builtins()))
-        register_sessions(assembly.core, Host(pool, str(self._address.local()), assembly.status, assembly.settings))
+        fleet = assembly.peers.fleet if assembly.peers else None
+        host = Host(pool, str(self._address.local()), assembly.status, assembly.settings, fleet)
+        register_sessions(assembly.core, host)
         self._successor = Successor(pool, lambda then: loop.post(partial(self._hand_over, then)), loop.stop)
         self._owner.allow_restart(self._restartable)
         loop.before_requests = self._check_ownership

@@ -26,6 +26,15 @@ _PLAIN_COUNTERS = {
     "refused_connections": "Connections refused for their key or their protocol, or at the limit",
     "shed_stores": "Stores refused because their replica had too many transfers",
 }
+_PEER_COUNTERS = {
+    "lent_bytes": "Bytes that other hosts have read from this one",
+    "nixl_read_bytes": "Bytes that this host has read from others through NIXL, and not as a stream",
+    "advertised_hints": "Hints written to the fleet's directory",
+    "looked_up_hints": "Hints asked of the fleet's directory",
+    "refused_peers": "Peers' connections that were ended for their key, version, size, silence or number",
+    "refused_peer_reads": "Peers' reads refused because too much of the pool was lent",
+    "expired_leases": "Peers' reads cut off because they held pages for too long",
+}
 _TIER_COUNTERS = {
     "read_bytes": "Bytes read from a lower tier",
     "written_bytes": "Bytes written to a lower tier",
@@ -56,7 +65,7 @@ def _counters(status: Status) -> Iterator[Metric]:
         samples = [((value,), status.counters.get(pattern.format(value), 0)) for value in values]
         return _family(CounterMetricFamily, name, text, [label], samples)
 
-    for name, text in _PLAIN_COUNTERS.items():
+    for name, text in (_PLAIN_COUNTERS | (_PEER_COUNTERS if "peers" in status.tiers else {})).items():
         yield CounterMetricFamily(f"kvferry_{name}", text, status.counters.get(name, 0))
     for name, text in _TIER_COUNTERS.items():
         yield counter(f"tier_{name}", text, "tier", "{}_" + name, list(status.tiers)[1:])

@@ -4,7 +4,7 @@ import socket
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kvferry.config.server import hide_secret
 from kvferry.core import sessions
@@ -18,11 +18,25 @@ from kvferry.manager.wire import Wire
 from kvferry.protocol.status import Status
 from kvferry.server.liveness import has_ended, process_of
 
+if TYPE_CHECKING:
+    from kvferry.core.fleet.fleet import Fleet
+
 # Every member of a group has its task list, its barriers and its locks.
 GROUP_METHODS = ("join", "fetch", "ack", "wait_for_ranks", "barrier", "acquire", "release")
 _CACHE_METHODS = ("confirm_epoch", "set_identity", "geometry", "check_serving", "lookup", "load", "store", "cancel")
-_HANDOFF_METHODS = ("admit", "watch", "publish", "claim", "deliver", "abort")
-_ADMIN_METHODS = ("status", "compare_settings", "pause", "resume", "clear", "flush")
+_HANDOFF_METHODS = (
+    "admit",
+    "watch",
+    "publish",
+    "claim",
+    "deliver",
+    "abort",
+    "attach_payload",
+    "claim_from",
+    "abort_at",
+    "stage_at",
+)
+_ADMIN_METHODS = ("status", "compare_settings", "pause", "resume", "clear", "flush", "hosts", "forget")
 _LIVENESS_INTERVAL = 0.25
 
 
@@ -33,6 +47,7 @@ class Host(NamedTuple):
     socket_path: str
     status: Callable[[], Status]
     settings: dict[str, str]  # With their secrets.
+    fleet: "Fleet | None"
 
 
 def register_sessions(core: Core, host: Host) -> None:
@@ -66,6 +81,7 @@ class _Client(sessions.ClientSession, _OnHost):
     def __init__(self, core: Core, host: Host, wire: Wire) -> None:
         sessions.ClientSession.__init__(self, core)
         _OnHost.__init__(self, host, wire)
+        self.fleet = host.fleet
 
 
 class _Worker(sessions.WorkerSession, _OnHost):
@@ -101,7 +117,7 @@ class _Worker(sessions.WorkerSession, _OnHost):
 class _Admin(sessions.AdminSession):
     def __init__(self, core: Core, host: Host) -> None:
         super().__init__(core)
-        self._host = host
+        self._host, self.fleet = host, host.fleet
 
     def status(self, request: Request) -> None:
         request.reply(self._host.status())

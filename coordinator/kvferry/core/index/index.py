@@ -7,6 +7,7 @@ reserve ──▶ pending ── commit ──▶ ready ── evicted, or clear
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import TYPE_CHECKING
@@ -111,6 +112,13 @@ class Index:
     def models(self) -> set[str]:
         """The models that have blocks here."""
         return {namespace.model for namespace in self._namespaces.values() if any(namespace.runs.shards)}
+
+    def keys_by_run(self) -> Iterator[bytes]:
+        """The keys of each run, which are empty unless it is ready. The index may change between two of them."""
+        return (run.keys if run.ready and not run.namespace.cleared else b"" for run in self._tree)
+
+    def find_namespace(self, digest: bytes) -> NamespaceIndex | None:
+        return self._namespaces.get(digest)
 
     def namespace(self, digest: bytes, page_size: int, model: str) -> NamespaceIndex:
         """The index of one namespace. Ask anew for each operation, because an empty or cleared one is replaced."""

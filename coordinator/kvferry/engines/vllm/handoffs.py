@@ -5,6 +5,7 @@
 
 Anyone can write a handle, so it never says which bytes to load. A decode server loads the keys of its own prompt,
 including that of the last partial block, and its claim copies nothing. The handoff only keeps those pages in the pool.
+If that pool is on another host, the load finds them through the peer tier.
 """
 
 import hashlib
@@ -32,18 +33,20 @@ log = logging.getLogger(__name__)
 
 _TTL = 120.0  # seconds for the prefill, the proxy and the decode server's queue
 _PUBLICATION_TIMEOUT = 5.0  # vLLM answers the proxy while the blocks are still on their way to the pool
+_HINT_TIMEOUT = 0.5  # for the fleet's directory to learn of a publication that has ended
 _COMPLETED = RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED
 
 _Id = Annotated[str, msgspec.Meta(max_length=64)]
 _Blocks = Annotated[int, msgspec.Meta(ge=0, le=MAX_KEYS)]
 
 
-class _Handle(msgspec.Struct):
+class _Handle(msgspec.Struct, omit_defaults=True):
     """It travels as a string, because some proxies turn integers into floats."""
 
     fingerprint: str  # a digest of the prompt's last keys
     handoffs: Annotated[list[tuple[_Id, _Blocks]], msgspec.Meta(max_length=1024)]
     sent: float = 0.0  # on the host's monotonic clock
+    host: Annotated[str, msgspec.Meta(max_length=400)] = ""  # in a fleet, the prefill server's
 
 
 @dataclass(slots=True)
@@ -56,6 +59,8 @@ class _Outgoing:
 @dataclass(slots=True)
 class _Incoming:
     handle: _Handle
+    deadline: float  # until when a search that falls short is tried again
+    stage: Future[str] | None = None  # in a fleet, the last question to the prefill server's host
     end: int | None = None  # set once the handle is known to be for this prompt
 
 
@@ -88,7 +93,8 @@ class Handoffs:
             and not any(ticket.outcome.done() for ticket in outgoing.tickets.result())
         ):
             self._counters["sent_handoffs"] += 1
-            handle = _Handle(self._fingerprint(state, identity, outgoing.end), outgoing.published, time.monotonic())
+            fingerprint, host = self._fingerprint(state, identity, outgoing.end), outgoing.tickets.result()[0].host
+            handle = _Handle(fingerprint, outgoing.published, time.monotonic(), host)
             encoded = msgspec.json.encode(handle).decode()
             return {"do_remote_prefill": True, "do_remote_decode": False, HANDOFF_PARAMETER: encoded}
         self._counters["unsent_handoffs"] += 1
@@ -132,8 +138,8 @@ class Handoffs:
         except (msgspec.DecodeError, TypeError, ValueError):
             self._counters["missed_handoffs"] += 1
             return
-        handle.sent = min(handle.sent, time.monotonic())
-        self._incoming[state.id] = _Incoming(handle)
+        sent = time.monotonic() if handle.host else min(handle.sent, time.monotonic())  # hosts share no clock
+        self._incoming[state.id] = _Incoming(handle, sent + _PUBLICATION_TIMEOUT)
 
     def is_expected(self, state: RequestState) -> bool:
         return state.id in self._incoming
@@ -155,15 +161,28 @@ class Handoffs:
         incoming = self._incoming.get(state.id)
         if not incoming or found >= (incoming.end or 0) or not all(group.client.connected for group in self._groups):
             return False
-        return time.monotonic() < incoming.handle.sent + _PUBLICATION_TIMEOUT
+        if incoming.handle.host and incoming.handle.handoffs:
+            self._follow_publication(incoming)
+        return time.monotonic() < incoming.deadline
 
     def end_incoming(self, state: RequestState, tokens: int) -> None:
         """The request has this many tokens on the device, and will load no more."""
         if incoming := self._incoming.pop(state.id, None):
-            handoffs = [Handoff(*one) for one in incoming.handle.handoffs]
+            handoffs = [Handoff(*one, host=incoming.handle.host) for one in incoming.handle.handoffs]
             arrived = incoming.end is not None and tokens >= incoming.end
             self._counters["received_handoffs" if arrived else "missed_handoffs"] += 1
             self._background.submit(self._claim if arrived else self._abort, handoffs)
+
+    def _follow_publication(self, incoming: _Incoming) -> None:
+        """Do not wait long for a publication that has ended, or whose host has gone."""
+        asked, handle = incoming.stage, incoming.handle
+        if asked and not asked.done():
+            return
+        if asked is None or (not asked.exception() and asked.result() in ("admitted", "publishing")):
+            incoming.stage = self._groups[0].client.stage(Handoff(*handle.handoffs[-1], host=handle.host))
+        else:
+            is_published = not asked.exception() and asked.result() == "published"
+            incoming.deadline = min(incoming.deadline, time.monotonic() + _HINT_TIMEOUT * is_published)
 
     def _end(self, state: RequestState, whole_blocks_end: int) -> int:
         """Where a handoff ends: before the prompt's last token, if that is possible."""

@@ -27,7 +27,7 @@ _OPTIONS: dict[str, Any] = {
     "socket_read_size": 1 << 20,
     "protocol": 2,  # Version 3 starts with HELLO, which some proxies lack and some operators disable.
 }
-_URL_FORM = "remote.url is not of the form redis[s]://[USER:PASSWORD@]HOST[:PORT][/DB]; percent-encode the password"
+_URL_FORM = "is not of the form redis[s]://[USER:PASSWORD@]HOST[:PORT][/DB]; percent-encode the password"
 
 
 class Health(NamedTuple):
@@ -59,7 +59,7 @@ class Connection:
 class Server:
     """Any thread may send commands. Only one may call `connect`."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, setting: str = "remote.url") -> None:
         self._url = re.sub("^valkey", "redis", url.strip())
         self._client: Any = None
         self._must_reconnect = False
@@ -70,9 +70,9 @@ class Server:
             pool.make_connection()  # This checks the options, and opens nothing.
             parts = urlsplit(self._url)
         except (ValueError, TypeError, redis.RedisError):  # Their messages may quote the password.
-            raise ConfigError(_URL_FORM) from None
+            raise ConfigError(f"{setting} {_URL_FORM}") from None
         if parts.scheme != "unix" and "@" in parts.path + parts.fragment:  # Part of the password would be the host.
-            raise ConfigError(_URL_FORM)
+            raise ConfigError(f"{setting} {_URL_FORM}")
         password = pool.connection_kwargs.get("password") or ""
         self._secrets = sorted({password, quote(password, safe=""), parts.password or ""} - {""}, key=len, reverse=True)
 

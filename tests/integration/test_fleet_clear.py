@@ -1,0 +1,107 @@
+"""Once a clear has returned, no host of the fleet serves an older entry."""
+
+import signal
+
+import pytest
+from msgspec.structs import replace
+
+import kvferry
+from fleets import Fleet
+from redis_servers import needs_redis
+from support import SMALL, WAIT, Engine, Gate, cli, eventually
+
+pytestmark = needs_redis
+
+
+@pytest.fixture
+def fleet(stack, folder):
+    return Fleet(stack, folder)
+
+
+def test_a_clear_reaches_every_host_and_a_store_in_flight_but_no_other_model(fleet, stack):
+    operator, holder = fleet.host(model=replace(SMALL, name="unrelated")), fleet.host(aliases=["/models/small"])
+    reader = fleet.host()
+    other = Engine(stack, holder.coordinator.address, model=replace(SMALL, name="other"), name="other")
+    old, kept, late = holder.share(1), other.keys(1, 10), holder.keys(2, 10)
+    assert (reader.load(old), other.store(kept)) == (40, 10)
+    gate = Gate(holder.workers[0])
+    in_flight = holder.begin_store(late)
+    gate.await_copy()
+    assert operator.coordinator.clear("/models/small").hosts == 3  # Only the holder knows that name.
+    gate.open.set()
+    assert in_flight.result(WAIT) == 0
+    assert [(host.client.lookup(keys), host.load(keys)) for host in (holder, reader) for keys in (old, late)] == [
+        (0, 0)
+    ] * 4
+    assert other.load(kept) == 10
+    assert reader.load(holder.share(3)) == 40
+    with pytest.raises(kvferry.UnknownModel):
+        operator.coordinator.clear("misspelt")
+    assert "Cleared all models on 3 hosts" in cli("clear", "--address", operator.coordinator.address).stdout
+    assert other.client.lookup(kept) == 0
+
+
+def test_a_clear_names_a_silent_host_which_applies_it_before_it_serves_again(fleet):
+    operator, silent = fleet.host(), fleet.host()
+    keys = silent.share(1)
+    with pytest.raises(kvferry.ConfigError, match="was running"):
+        operator.coordinator.forget(silent.address)
+    with silent.stopped():
+        with pytest.raises(kvferry.Unavailable, match=f"{silent.address} did not confirm it"):
+            operator.coordinator.clear()
+        assert operator.states()[silent.address] == "silent"
+        assert cli("forget", silent.address, "--address", operator.coordinator.address).returncode == 0
+        assert operator.coordinator.clear().hosts == 1
+        with pytest.raises(kvferry.ConfigError, match="not a host of the fleet"):
+            operator.coordinator.forget(silent.address)
+        waiting = silent.client.lookup_async(keys)
+    assert waiting.result(WAIT) == 0
+    eventually(lambda: operator.states().get(silent.address) == "alive")
+    assert (silent.load(keys), operator.load(keys)) == (0, 0)
+
+
+def test_a_host_whose_lease_has_lapsed_serves_nothing_until_the_directory_is_back(fleet):
+    host = fleet.host({"peers.lease": 2})
+    keys = host.share(1)
+    fleet.directory.process.send_signal(signal.SIGSTOP)
+    eventually(lambda: "nothing is served or stored" in host.problems())
+    assert (host.client.lookup(keys), host.load(keys), host.store(host.keys(2, 4))) == (0, 0, 0)
+    fleet.directory.process.send_signal(signal.SIGCONT)
+    eventually(lambda: host.client.lookup(keys) == 40)
+
+
+@pytest.mark.parametrize("directory_forgets", [False, True])
+def test_a_host_that_was_down_drops_its_disk_only_if_it_may_have_missed_a_clear(fleet, folder, directory_forgets):
+    operator, absent = fleet.host(), fleet.host({"disk.path": folder / "disk", "disk.size": "4MiB"})
+    keys = absent.share(1)
+    absent.coordinator.stop()
+    absent.restart()
+    assert absent.load(keys) == 40
+    absent.coordinator.stop()
+    assert operator.coordinator.clear().hosts == 1
+    if directory_forgets:
+        operator.coordinator.stop()
+        fleet.directory.kill()
+    absent.restart()
+    assert absent.client.lookup(keys) == 0
+    if directory_forgets:
+        fleet.directory.start()
+    eventually(lambda: not absent.problems())
+    assert absent.load(keys) == 0
+    assert absent.load(absent.share(2)) == 40
+
+
+def test_a_restarted_directory_gets_back_the_roster_and_the_clears(fleet):
+    operator, crashed = fleet.host(), fleet.host()
+    keys = crashed.share(1)
+    operator.coordinator.hosts()
+    crashed.kill()
+    fleet.directory.kill()
+    with pytest.raises(kvferry.Unavailable, match=f"directory cannot be used.*{crashed.address}"):
+        operator.coordinator.clear()
+    fleet.directory.start()
+    with pytest.raises(kvferry.Unavailable, match=f"{crashed.address} did not confirm it"):
+        operator.coordinator.clear()
+    crashed.restart()
+    assert (crashed.load(keys), operator.load(keys)) == (0, 0)
+    assert operator.coordinator.clear().hosts == 2
