@@ -61,7 +61,7 @@ class Engine:
 
     def add_rank(self, stack, rank):
         kv = SyntheticKv(self.model, self.replica.tp_size, rank, self.blocks)
-        self.workers.append(stack.enter_context(kvferry.Worker(self.replica, rank, kv.tensors, kv.block_dim)))
+        self.workers.append(stack.enter_context(kv.worker(self.replica, rank)))
         self.kv.append(kv)
 
     def keys(self, number, blocks):

@@ -25,6 +25,7 @@ def make_runner(seed):
     torch.manual_seed(seed)
     model = torch.nn.Linear(100, 100)
     config = SimpleNamespace(hf_config=SimpleNamespace(architectures=["Tiny"], context_len=2048))
+    config.quantization, config.get_num_kv_heads = None, lambda tp_size: 2
     updater = MagicMock(**{"load_rejection.return_value": None, "end_weight_update.return_value": None})
     updater.update_weights_from_disk.side_effect = lambda *_, **__: (model.weight.data.add_(1), (True, ""))[1]
     adapters = SimpleNamespace(loras={})

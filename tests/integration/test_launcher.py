@@ -37,14 +37,21 @@ def run(overrides, progress):
     return driver.run(config, make_workload(config), progress)
 
 
-@pytest.mark.parametrize(("tp", "dp", "mla"), [(1, 1, 0), (1, 2, 0), (2, 1, 1), (2, 2, 0), (4, 1, 0), (4, 2, 0)])
-def test_a_run_verifies_every_loaded_byte(folder, tp, dp, mla):
-    done = cli("run", "--json", "-", *flags({"parallel.tp": tp, "parallel.dp": dp, "model.mla": mla}))
+@pytest.mark.parametrize(
+    ("tp", "dp", "model", "token_size"),
+    [
+        *((tp, dp, {}, 512) for tp, dp in [(1, 1), (1, 2), (2, 2), (4, 2)]),
+        (2, 1, {"model.mla": True}, 64),
+        (4, 1, {"model.portable": True, "model.kv_heads": 2}, 256),
+    ],
+)
+def test_a_run_verifies_every_loaded_byte(folder, tp, dp, model, token_size):
+    done = cli("run", "--json", "-", *flags({"parallel.tp": tp, "parallel.dp": dp} | model))
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert (report["requests"], report["mismatches"], report["failed_transfers"]) == (120, 0, 0)
     assert 0.3 < report["hit_tokens"] / report["prompt_tokens"] < 1
-    assert report["verified_bytes"] == report["loaded_bytes"] == report["hit_tokens"] * (64 if mla else 512)
+    assert report["verified_bytes"] == report["loaded_bytes"] == report["hit_tokens"] * token_size
     assert 0 < report["stored_bytes"] < report["prompt_tokens"] * 512
 
 

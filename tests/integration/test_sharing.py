@@ -24,3 +24,12 @@ def test_a_block_size_is_named_and_other_models_are_not_compared(coordinator, st
     Engine(stack, coordinator.address, model=replace(SMALL, name="another"), dp_rank=2)
     [difference] = coordinator.status().not_sharing
     assert (difference.name, difference.settings["block_tokens"]) == ("small", ("4", "8"))
+
+
+def test_the_size_is_named_only_where_pages_depend_on_it(coordinator, stack):
+    portable = replace(SMALL, portable=True)
+    for number, (tp, model) in enumerate([(1, portable), (2, portable), (2, replace(portable, head_dim=2))]):
+        Engine(stack, coordinator.address, model=model, tp=tp, dp_rank=number)
+    status = coordinator.status()
+    assert status.replicas[0].identity == status.replicas[1].identity
+    assert [list(difference.settings) for difference in status.not_sharing] == [["layout"]]

@@ -18,7 +18,9 @@ def examples(language, *pages):
             yield pytest.param(code, id=f"{page.name}-{number}")
 
 
-@pytest.mark.parametrize("code", [*examples("python", ROOT / "docs/api.md", ROOT / "docs/handoff.md")])
+@pytest.mark.parametrize(
+    "code", [*examples("python", *(ROOT / f"docs/{name}.md" for name in ("api", "handoff", "sizes")))]
+)
 def test_the_python_examples_run(folder, code):
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")

@@ -19,8 +19,8 @@ from types import SimpleNamespace
 from unittest.mock import DEFAULT, patch
 
 import torch
-from layers import BLOCK, CHUNK, CHUNKED, FULL, MLA, SLIDING, STATE, WIDE_SLIDING, WINDOW
-from ranks import Workers
+from layers import BLOCK, CHUNK, CHUNKED, FULL, MLA, SLIDING_WITH, STATE, WIDE_SLIDING, WINDOW, spec_of
+from ranks import Attention, Workers
 from vllm import SamplingParams
 from vllm.config import (
     CacheConfig,
@@ -124,7 +124,10 @@ class Result:
 
 
 class Vllm:
-    """`adjust` changes the config before the workers load the model, and `after_load` runs just after they have."""
+    """`adjust` changes the config before the workers load the model, and `after_load` runs just after they have.
+
+    `kv_heads` is the model's total. Without it, each rank has heads of its own.
+    """
 
     def __init__(
         self,
@@ -134,6 +137,8 @@ class Vllm:
         *,
         tp=1,
         pp=1,
+        kv_heads=None,
+        backend="FLASH_ATTN",
         blocks=96,
         budget=512,
         layout="LBNHC",
@@ -177,6 +182,7 @@ class Vllm:
         config.lora_config = LoRAConfig(max_loras=4) if lora else None
         if STATE in layers and hasattr(config.cache_config, "mamba_cache_mode"):
             config.cache_config.mamba_cache_mode = "align"
+        self._add_attention(tp, kv_heads, backend)
         adjust(config)
 
         # Both of these would change the whole test process.
@@ -196,6 +202,15 @@ class Vllm:
         self.checks_kv = True  # false where vLLM itself mixes the KV of two sets of weights
         if wait_for_hashes:
             self.wait_for_hashes()
+
+    def _add_attention(self, tp, kv_heads, backend):
+        self.attention, self._total_heads = torch.nn.ModuleList(), {}
+        for name, layer in self.layers.items():
+            heads = spec_of(layer).num_heads
+            total = self._total_heads[name] = {MLA: 1, STATE: tp}.get(layer, kv_heads or heads * tp)
+            self.attention.append(Attention(heads, total, tp, backend))
+            self.config.compilation_config.static_forward_context[name] = self.attention[-1].attn
+        self.config.model_config.model_arch_config.total_num_kv_heads = kv_heads or spec_of(FULL).num_heads * tp
 
     def wait_for_hashes(self):
         """A real engine's warm-up takes far longer than hashing such small files, however busy the machine is."""
@@ -301,9 +316,10 @@ class Vllm:
             for group, table in zip(map(layer_group, self.plan.kv_cache_groups), result.tables, strict=True):
                 for name in worker.caches.keys() & group.specs.keys():
                     layer = self.layers[name]
-                    seeds = history ^ zlib.crc32(f"{name} {layer is not MLA and worker.tp_rank} {weights}".encode())
+                    seeds = history ^ zlib.crc32(f"{name} {weights}".encode())
                     pages = worker.caches[name].view(torch.uint8).unflatten(0, (self.plan.num_blocks, -1))
-                    right = _attend(layer, pages, torch.tensor(table), group.block_tokens, seeds, start, end)
+                    head = worker.tp_rank * self._total_heads[name] // self.config.parallel_config.tensor_parallel_size
+                    right = _attend(layer, pages, head, torch.tensor(table), group.block_tokens, seeds, start, end)
                     assert right or not self.checks_kv, f"wrong KV before token {start}"
         return [result.history[end - 1] % 1000] if end >= max(request.num_tokens, request.num_prompt_tokens) else []
 
@@ -328,12 +344,13 @@ def skip_encoder(scheduler):
     setattr(scheduler, name, lambda _, *args, **kwargs: plan(without_media, *args, **kwargs))
 
 
-def _attend(layer, pages, table, block, seeds, start, end):
+def _attend(layer, pages, first_head, table, block, seeds, start, end):
     """`pages` is [block, kernel block, head, token, byte]. Returns whether what was read is right."""
     heads, kernel_block, width = pages.shape[2:]
+    places = torch.arange(heads * width) + first_head * width
 
     def expected(positions):
-        values = (seeds[positions, None] % _PRIME) * (torch.arange(heads * width) * 7919 + 1) % _PRIME
+        values = (seeds[positions, None] % _PRIME) * (places * 7919 + 1) % _PRIME
         return (values >> 8).to(torch.uint8).view(-1, heads, width)
 
     def slots(positions):
@@ -341,7 +358,7 @@ def _attend(layer, pages, table, block, seeds, start, end):
         return table[positions // block], inside // kernel_block, slice(None), inside % kernel_block
 
     first = {STATE: start - 1, CHUNKED: start - start % CHUNK}.get(layer, 0)
-    first = start - WINDOW + 1 if layer in (SLIDING, WIDE_SLIDING) else first
+    first = start - WINDOW + 1 if layer in (*SLIDING_WITH.values(), WIDE_SLIDING) else first
     read, written = torch.arange(max(first, 0), start), torch.arange(end - 1 if layer is STATE else start, end)
     right = torch.equal(pages[slots(read)], expected(read))
     pages[slots(written)] = expected(written)

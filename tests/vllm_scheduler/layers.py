@@ -13,17 +13,23 @@ HAS_LAYER_CONFIGS = hasattr(managers.FullAttentionManager, "layer_config")  # fr
 KEEPS_LAST_STATE = hasattr(managers.MambaManager, "cache_blocks_on_free")  # from 0.35: that at the end of an answer
 
 
-def attention(kind="FullAttention", block=BLOCK, dtype=torch.float16, heads=2, **parameters):
-    shape = {"block_size": block, "num_kv_heads": heads, "head_size": 8, "dtype": dtype}
+def spec_of(layer):
+    return layer.spec if HAS_LAYER_CONFIGS else layer
+
+
+def attention(kind="FullAttention", block=BLOCK, dtype=torch.float16, heads=2, packing=None, **parameters):
+    """`heads` are those of one rank."""
+    shape = {"block_size": block, "num_kv_heads": heads, "head_size": 8, "dtype": dtype} | (packing or {})
     if HAS_LAYER_CONFIGS:
         return getattr(managers, f"{kind}Manager").layer_config(specs.AttentionSpec(**shape), **parameters)
     return getattr(specs, f"{kind}Spec")(**shape, **parameters)
 
 
 FULL = attention()
-PAGE = (FULL.spec if HAS_LAYER_CONFIGS else FULL).page_size_bytes  # of one layer; the same for all but FP8
+PAGE = spec_of(FULL).page_size_bytes  # of one layer; the same for all but FP8
 FP8 = attention(dtype=torch.uint8)
-SLIDING = attention("SlidingWindow", sliding_window=WINDOW)
+SLIDING_WITH = {heads: attention("SlidingWindow", heads=heads, sliding_window=WINDOW) for heads in (1, 2, 4)}
+SLIDING = SLIDING_WITH[2]
 WIDE_SLIDING = attention("SlidingWindow", 2 * BLOCK, heads=1, sliding_window=WINDOW)
 CHUNKED = attention("ChunkedLocalAttention", attention_chunk_size=CHUNK)
 MLA = specs.MLAAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=32, dtype=torch.float16, max_tp_shards=1)

@@ -9,6 +9,7 @@ from unittest.mock import patch
 import torch
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.model_executor.layers.linear import QKVParallelLinear
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.outputs import KVConnectorOutput
@@ -36,6 +37,17 @@ class Model(torch.nn.Module):
         return zlib.crc32(self.weight.numpy())
 
 
+class Attention(torch.nn.Module):
+    """A model's attention module, as far as the connector looks into it: the projection, and the layer with the KV."""
+
+    def __init__(self, heads, total_heads, tp, backend):
+        super().__init__()
+        self.qkv_proj, self.attn = QKVParallelLinear.__new__(QKVParallelLinear), torch.nn.Module()
+        torch.nn.Module.__init__(self.qkv_proj)  # its own constructor needs a process group
+        vars(self.qkv_proj).update(num_kv_heads=heads, total_num_kv_heads=total_heads, tp_size=tp)
+        self.attn.get_attn_backend = lambda: type("Backend", (), {"get_name": lambda: backend, "__qualname__": backend})
+
+
 class LoraManager:
     """Like vLLM's, it reads an adapter's files only if it lacks that id, or is asked to load it in place."""
 
@@ -58,6 +70,7 @@ class Worker(WorkerBase):
         self.engine, self.stage, self.tp_rank = engine, stage, tp_rank
         self.vllm_config, self.device = engine.config, torch.device("cpu")
         self.model, self.draft = Model(engine.checkpoint), engine.draft_checkpoint and Model(engine.draft_checkpoint)
+        self.model.layers = engine.attention
         self.model_runner = SimpleNamespace(lora_manager=LoraManager())
         self.connector = None
         self.asleep = False

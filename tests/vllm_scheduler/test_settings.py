@@ -16,7 +16,6 @@ SHORTER = setting("model_config.max_model_len", 256)
 CHANGES_KV = {
     "fp8 format": {"cache_dtype": "fp8_e5m2"},
     "layout": {"layout": "LBHNC"},
-    "tp": {"tp": 2},
     "pp": {"pp": 2},
     "dtype": {"layers": (FULL, FULL)},
     "override": {"adjust": setting("model_config.hf_config.rms_norm_eps", 1.0)},

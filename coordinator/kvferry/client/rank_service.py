@@ -22,7 +22,7 @@ class RankService:
     def __init__(
         self, replica: Replica, rank: int, layout: Layout, attachment: PoolAttachment, worker_id: str, timeout: float
     ) -> None:
-        self._replica, self._rank = replica, rank
+        self._replica, self._rank, self._geometry = replica, rank, layout.geometry
         self._changed = threading.Condition()  # It guards `_ended` and `_fence`.
         self._ended = False
         self._fence = RankFence()
@@ -82,9 +82,9 @@ class RankService:
             self._acknowledge(task_id, False)
             return
         share = slice(None)
-        if copy.to_host and self._replica.replicated:  # Every rank has the same bytes, so each stores a part of them.
-            count, ranks = len(copy.blocks) // ID_SIZE, self._replica.tp_size
-            share = slice(count * self._rank // ranks * ID_SIZE, count * (self._rank + 1) // ranks * ID_SIZE)
+        if copy.to_host:
+            own = self._replica.spec.blocks_to_store(self._geometry, self._rank, len(copy.blocks) // ID_SIZE)
+            share = slice(own.start * ID_SIZE, own.stop * ID_SIZE)
         self.copy_engine.submit(task_id, copy.blocks[share], copy.pages[share], copy.to_host)
 
     def _control(self, task: CancelTask | FenceTask) -> None:

@@ -12,7 +12,7 @@ import torch
 from kvferry.client.joining import keep_trying
 from kvferry.client.pool_attachment import PoolAttachment
 from kvferry.client.rank_service import RankService
-from kvferry.device.layout import Layout
+from kvferry.device.layout import HeadSplit, Layout
 from kvferry.device.numa import confined
 from kvferry.errors import BadRequest, TimedOut, Unavailable
 from kvferry.logs import Tagged
@@ -29,6 +29,10 @@ class Worker:
     up to `timeout` for the coordinator and joins the replica. If the coordinator is lost later, the worker keeps
     the pool for its successor, and rejoins by itself. If the coordinator is not `required`, entering neither waits for
     one nor fails because of it, and the worker joins when it can.
+
+    `heads_dim` names the dimension of the KV heads. Pages then do not depend on the tensor-parallel size, so replicas
+    of different sizes share them. The ranks must hold equal parts of the heads, in rank order. `kv_heads` is the
+    model's total. It is needed only when there are more ranks than heads, and consecutive ranks hold the same head.
     """
 
     def __init__(
@@ -38,15 +42,20 @@ class Worker:
         kv_caches: Sequence[torch.Tensor],
         block_dim: int = 0,
         *,
+        heads_dim: int | None = None,
+        kv_heads: int | None = None,
         timeout: float = 120.0,
         required: bool = True,
     ) -> None:
         check_group(replica.dp_rank, replica.tp_size, tp_rank)
+        if kv_heads is not None and heads_dim is None:
+            raise ValueError("kv_heads needs heads_dim, which names the dimension of the heads")
         self.replica = replica
         self.tp_rank = tp_rank
         self._block_dim = block_dim
+        self._split = None if heads_dim is None else HeadSplit(replica.spec, heads_dim, kv_heads)
         self._timeout, self._required = timeout, required
-        self._layout: Layout | None = Layout(kv_caches, block_dim)
+        self._layout: Layout | None = Layout(kv_caches, block_dim, self._split)
         self._lock = threading.Lock()
         self._drains = 0
         self._closing = threading.Event()
@@ -114,7 +123,7 @@ class Worker:
     def attach(self, kv_caches: Sequence[torch.Tensor], block_dim: int | None = None) -> None:
         """Serve new tensors. If their geometry is new, every rank must `release` first."""
         self._block_dim = self._block_dim if block_dim is None else block_dim
-        layout = Layout(kv_caches, self._block_dim)
+        layout = Layout(kv_caches, self._block_dim, self._split)
         self.release()
         self._layout = layout
         self.start()

@@ -27,12 +27,13 @@ class ModelConfig(Section, frozen=True):
     dtype: str = "bfloat16"
     block_tokens: Positive = 16
     mla: bool = False
+    portable: bool = False  # Whether the ranks name their heads, so that pages do not depend on `parallel.tp`.
 
     def block_shape(self, tp: int) -> tuple[int, ...]:
         """The shape of one layer of one block on one rank."""
         if self.mla:
             return 1, self.block_tokens, 1, self.head_dim
-        return 2, self.block_tokens, self.kv_heads // tp, self.head_dim
+        return 2, self.block_tokens, max(self.kv_heads // tp, 1), self.head_dim
 
     def shard_size(self, tp: int) -> int:
         """Bytes of one block on one rank."""
@@ -60,5 +61,6 @@ def check_launcher_settings(parallel: ParallelConfig, model: ModelConfig) -> Non
     check_choice("model.dtype", model.dtype, list(ITEM_SIZES))
     if parallel.prefill >= parallel.dp:
         raise ConfigError(f"parallel.prefill leaves none of the {parallel.dp} replicas to decode")
-    if model.kv_heads % parallel.tp and not model.mla:
+    repeats_heads = model.portable and parallel.tp % model.kv_heads == 0
+    if model.kv_heads % parallel.tp and not model.mla and not repeats_heads:
         raise ConfigError(f"model.kv_heads is {model.kv_heads}, which parallel.tp, {parallel.tp}, does not divide")

@@ -70,10 +70,15 @@ class KVSpec(msgspec.Struct, frozen=True):
     block_tokens: int
     replicated: bool
 
+    def terms(self, geometry: Geometry) -> dict[str, object]:
+        """The fields that the pages depend on."""
+        if geometry.portable_shards:
+            return {"model": self.model, "block_tokens": self.block_tokens}
+        return msgspec.structs.asdict(self)
+
     def namespace(self, geometry: Geometry) -> bytes:
         """Equal for two replicas exactly when each can use what the other stores."""
-        terms = {"model": self.model, "block_tokens": self.block_tokens} if geometry.portable_shards else self
-        fields = {"version": _NAMESPACE_VERSION, "terms": terms, "layout": geometry.layout}
+        fields = {"version": _NAMESPACE_VERSION, "terms": self.terms(geometry), "layout": geometry.layout}
         return hashlib.sha256(msgspec.json.encode(fields)).digest()
 
     def ranks_per_shard(self, geometry: Geometry) -> int:

@@ -39,7 +39,7 @@ def _differing_settings(first: ReplicaGroup, second: ReplicaGroup) -> dict[str, 
     if first.namespace_digest != second.namespace_digest:
         for settings, replica in (ours, first), (theirs, second):
             assert replica.geometry
-            for name, value in [*msgspec.structs.asdict(replica.spec).items(), ("layout", replica.geometry.layout)]:
+            for name, value in [*replica.spec.terms(replica.geometry).items(), ("layout", replica.geometry.layout)]:
                 settings.setdefault(name, str(value))
     pairs = [(name, (ours.get(name, "unset"), theirs.get(name, "unset"))) for name in ours | theirs]
     return dict([(name, values) for name, values in pairs if values[0] != values[1]][:_MAX_SETTINGS_SHOWN])

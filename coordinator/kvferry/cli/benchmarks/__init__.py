@@ -17,6 +17,7 @@ from kvferry.errors import ConfigError
 
 QUICK_SUITES = ("control", "copy", "lookup", "dispatcher", "footprint")
 _LONG_SUITES = (
+    "sizes",
     "disk",
     "remote",
     "gpu",

@@ -9,7 +9,6 @@ from kvferry.cli.launcher.cluster import replica_of
 from kvferry.cli.launcher.commands import RankCommand, RankSpec
 from kvferry.cli.launcher.synthetic import SyntheticKv
 from kvferry.cli.launcher.workload import device_blocks
-from kvferry.client.worker import Worker
 from kvferry.config import Config
 from kvferry.device.cuda import cpus_near_gpu
 from kvferry.errors import ConfigError
@@ -22,9 +21,7 @@ def main(parent: Parent) -> None:
     logging.basicConfig(format=f"kvferry replica {spec.dp_rank} rank {spec.tp_rank}: %(message)s")
     config = Config.from_builtins(spec.config)
     kv = SyntheticKv(config.model, config.parallel.tp, spec.tp_rank, device_blocks(config), _device(config, spec))
-    with Worker(
-        replica_of(config, spec.address, spec.engine, spec.dp_rank), spec.tp_rank, kv.tensors, kv.block_dim
-    ) as worker:
+    with kv.worker(replica_of(config, spec.address, spec.engine, spec.dp_rank), spec.tp_rank) as worker:
         parent.answer(0)
         while True:
             command: RankCommand = parent.receive(RankCommand)

@@ -34,7 +34,8 @@ def device_blocks(config: Config) -> int:
 
 
 def pool_blocks(config: Config) -> int:
-    model, tp = config.model, config.parallel.tp
+    model = config.model
+    tp = 1 if model.portable else config.parallel.tp
     return config.host.size // KVSpec("", tp, 0, model.mla).page_size(Geometry("", model.shard_size(tp), 0))
 
 

@@ -3,7 +3,7 @@
 import logging
 import os
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -55,17 +55,26 @@ class BlockingCache:
             self._stack = stack.pop_all()
 
     def load(self, keys: Keys, block_ids: Sequence[int]) -> int:
-        return self._wait(self.client.load(keys, block_ids))
+        return self.load_together([(keys, block_ids)])
 
     def store(self, keys: Keys, block_ids: Sequence[int]) -> int:
-        return self._wait(self.client.store(keys, block_ids))
+        return self.store_together([(keys, block_ids)])
+
+    def load_together(self, transfers: Iterable[tuple[Keys, Sequence[int]]]) -> int:
+        """Run several loads at once. Returns the least of their counts."""
+        return self._wait(self.client.load(*transfer) for transfer in transfers)
+
+    def store_together(self, transfers: Iterable[tuple[Keys, Sequence[int]]]) -> int:
+        """Run several stores at once. Returns the least of their counts."""
+        return self._wait(self.client.store(*transfer) for transfer in transfers)
 
     def close(self) -> None:
         self._stack.close()
 
-    def _wait(self, transfer: Future[int]) -> int:
+    def _wait(self, submissions: Iterator[Future[int]]) -> int:
         try:
-            return transfer.result()
+            transfers = list(submissions)
+            return min([transfer.result() for transfer in transfers])
         except Unavailable as error:
             log.info("going on without the cache: %s", error)
             self._worker.drain()

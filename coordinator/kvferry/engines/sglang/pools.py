@@ -8,6 +8,7 @@ import torch
 
 from kvferry.config import Config
 from kvferry.engines.common.blocking_cache import BlockingCache, ModelNames
+from kvferry.engines.sglang.portability import HeadGroups
 from kvferry.engines.sglang.settings import device_generation
 from kvferry.errors import ConfigError
 from kvferry.protocol.keys import Keys
@@ -17,38 +18,62 @@ class Pool:
     """Copies straight between the pool's memory and kvferry's.
 
     `scope` goes into every key, as does the `identity` of the weights, which each call gives because it can change.
+    With `groups`, each group of heads has its own chain of keys, and a page counts only if all the rank's groups do.
     """
 
-    def __init__(self, config: Config, names: ModelNames, scope: object, host_pool: Any) -> None:
+    def __init__(
+        self, config: Config, names: ModelNames, scope: object, host_pool: Any, groups: HeadGroups | None = None
+    ) -> None:
         self._host_pool = host_pool  # It owns the memory that the views point into.
         self._page_size: int = host_pool.page_size
         page_format = type(host_pool).__name__, host_pool.layout, host_pool.dtype, host_pool.storage_format_tag
         layers = getattr(host_pool, "start_layer", None), getattr(host_pool, "end_layer", None)
-        self._scope = repr(("sglang", scope, page_format, device_generation(host_pool.dtype), layers))
-        self._cache = BlockingCache(config, names, _page_views(host_pool), 0, self._page_size)
+        self._scopes = [repr(("sglang", scope, page_format, device_generation(host_pool.dtype), layers))]
+        views, self._blocks_per_page = _page_views(host_pool), 1
+        if groups:
+            self._scopes = [f"{self._scopes[0]} group {group} of {groups.total_heads} heads" for group in groups.own]
+            self._blocks_per_page = groups.rows * len(groups.own)
+            views = [_group_view(view, groups) for view in views]
+        self._cache = BlockingCache(config, names, views, 0, self._page_size)
 
     def lookup(self, identity: str, hashes: Sequence[str]) -> int:
         """How many leading pages are cached."""
-        return self._cache.client.lookup(self._keys(identity, hashes))
+        return self._cached_run(self._keys(identity, hashes), 0)
 
     def lookup_each(self, identity: str, hashes: Sequence[str]) -> list[bool]:
         """Whether each page is cached, for a pool that holds only some pages of a prompt."""
-        keys = self._keys(identity, hashes)
-        return [bool(self._cache.client.lookup(keys[page : page + 1])) for page in range(len(keys))]
+        chains = self._keys(identity, hashes)
+        cached: list[bool] = []
+        while len(cached) < len(hashes):
+            cached += [True] * self._cached_run(chains, len(cached)) or [False]
+        return cached
 
     def load(self, identity: str, hashes: Sequence[str], indices: torch.Tensor) -> int:
-        return self._cache.load(self._keys(identity, hashes), self._pages(indices))
+        return self._cache.load_together(zip(self._keys(identity, hashes), self._blocks(indices), strict=True))
 
     def store(self, identity: str, hashes: Sequence[str], indices: torch.Tensor, earlier: Sequence[str] = ()) -> int:
         """`earlier` are the hashes of the prompt's pages before these, if SGLang passes them."""
         parent = earlier[-1:]
-        return self._cache.store(self._keys(identity, [*parent, *hashes])[len(parent) :], self._pages(indices))
+        chains = [keys[len(parent) :] for keys in self._keys(identity, [*parent, *hashes])]
+        return self._cache.store_together(zip(chains, self._blocks(indices), strict=True))
 
     def close(self) -> None:
         self._cache.close()
 
-    def _keys(self, identity: str, hashes: Sequence[str]) -> Keys:
-        return self._cache.client.keys_from_hashes(hashes, salt=f"{self._scope} {identity}")
+    def _keys(self, identity: str, hashes: Sequence[str]) -> list[Keys]:
+        return [self._cache.client.keys_from_hashes(hashes, salt=f"{scope} {identity}") for scope in self._scopes]
+
+    def _cached_run(self, chains: list[Keys], start: int) -> int:
+        """How many consecutive pages, from page `start` on, are cached in every chain."""
+        count = len(chains[0]) - start
+        for keys in chains:
+            count = self._cache.client.lookup(keys[start : start + count])
+        return count
+
+    def _blocks(self, indices: torch.Tensor) -> list[list[int]]:
+        """The block ids for each chain of keys."""
+        pages = self._pages(indices)
+        return [[page * self._blocks_per_page + group for page in pages] for group in range(len(self._scopes))]
 
     def _pages(self, indices: torch.Tensor) -> list[int]:
         firsts = indices[:: self._page_size]
@@ -81,3 +106,17 @@ def _page_views(host_pool: Any) -> list[torch.Tensor]:
     if not views:
         raise ConfigError(f"{refusal}, which holds no bytes; use another back end")
     return views
+
+
+def _group_view(pages: torch.Tensor, groups: HeadGroups) -> torch.Tensor:
+    """Turn `[pages, bytes]` into `[blocks, rows, bytes]`, in which a block is one group of one page.
+
+    Blocks must be evenly spaced, so one starts at every group of every row. Only those in a page's first row are used.
+    """
+    count, length = pages.shape
+    per_row = len(groups.own)
+    width, rest = divmod(length, groups.rows * per_row)
+    if rest or pages.stride(0) != length:
+        raise ConfigError("SGLang's host pool is not laid out as kvferry expects; change --hicache-mem-layout")
+    blocks = (count - 1) * groups.rows * per_row + per_row
+    return pages.as_strided((blocks, groups.rows, width), (width, per_row * width, 1))

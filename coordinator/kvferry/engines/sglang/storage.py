@@ -1,5 +1,6 @@
 """`KVFerryStorage`: SGLang's `HiCacheStorage`, on its zero-copy calls."""
 
+import logging
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -10,10 +11,14 @@ from sglang.srt.runtime_context import get_model, get_serving
 from kvferry.client.admin import Admin
 from kvferry.engines.common.blocking_cache import ModelNames
 from kvferry.engines.common.options import config_from, without_engine_options
+from kvferry.engines.common.portability import NotPortable
 from kvferry.engines.sglang.hooks import watch_server
 from kvferry.engines.sglang.pools import Pool
+from kvferry.engines.sglang.portability import HeadGroups, head_groups, weight_sharding
 from kvferry.engines.sglang.settings import identify_settings
 from kvferry.errors import ConfigError, UnknownModel
+
+log = logging.getLogger(__name__)
 
 # Under MLA these pools are the same on every rank. State-space and draft pools are split among the ranks even then.
 _REPLICATED_POOLS = {"kv", "indexer"}
@@ -57,9 +62,9 @@ class KVFerryStorage(HiCacheStorage):  # type: ignore[misc]
         name, ranks = str(host_pool_name), self._storage_config
         if getattr(self, "registered_pools", {}).get(name) is host_pool:
             return
-        shard = None if ranks.is_rank_replicated and name in _REPLICATED_POOLS else (ranks.tp_rank, ranks.tp_size)
+        shard, groups = self._share_of(name, host_pool)
         position = shard, ranks.pp_rank, ranks.pp_size, ranks.attn_cp_rank, ranks.attn_cp_size
-        pool = Pool(self._config, self._names, (self._settings, name, position), host_pool)
+        pool = Pool(self._config, self._names, (self._settings, name, position), host_pool, groups)
         if replaced := self._pools.get(name):
             replaced.close()
         self._pools[name] = pool
@@ -111,6 +116,18 @@ class KVFerryStorage(HiCacheStorage):  # type: ignore[misc]
         raise NotImplementedError(_NEEDS_ZERO_COPY)
 
     get = batch_get = set = batch_set = _refuse_copying_call
+
+    def _share_of(self, name: str, host_pool: Any) -> tuple[object, HeadGroups | None]:
+        """What the keys must say of this rank's place among the tensor ranks, and its groups of heads if it has any."""
+        ranks, runners = self._storage_config, self._watcher.server.runners
+        sharding = weight_sharding(runners)
+        if ranks.is_rank_replicated and name in _REPLICATED_POOLS:
+            return sharding, None
+        try:
+            return None, head_groups(name, host_pool, ranks, runners)
+        except NotPortable as reason:
+            log.info("the %s pool is shared only at this tensor-parallel size, because %s", name, reason)
+            return (ranks.tp_rank, ranks.tp_size, *(sharding or ())), None
 
     def _load(self, name: str, keys: list[str], indices: torch.Tensor | None) -> list[bool]:
         if indices is None or not (identity := self._watcher.identity()):

@@ -1,5 +1,6 @@
 """The connector's half in one of vLLM's workers."""
 
+import logging
 import socket
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,9 +16,11 @@ from kvferry.client.autostart import ensure_coordinator
 from kvferry.client.worker import Worker
 from kvferry.device.compute import follow_current_streams
 from kvferry.engines.common.options import config_from
+from kvferry.engines.common.portability import NotPortable
 from kvferry.engines.common.weights import RankWeights
+from kvferry.engines.vllm import portability
 from kvferry.engines.vllm.adapters import LoadedAdapters
-from kvferry.engines.vllm.internals import layer_group
+from kvferry.engines.vllm.internals import has_draft_kv, layer_group
 from kvferry.engines.vllm.messages import (
     CHECK_METHOD,
     DRAIN_METHOD,
@@ -35,6 +38,8 @@ from kvferry.engines.vllm.settings import WEIGHTS_VERSION_OPTION, digest, kv_set
 from kvferry.engines.vllm.startup import STARTUP_OPTION, model_aliases
 from kvferry.engines.vllm.weights import WeightWatcher
 from kvferry.protocol.replica import Replica
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -61,7 +66,7 @@ class WorkerConnector:
     """
 
     def __init__(self, vllm_config: Any, kv_cache_config: Any, vllm_worker: Any) -> None:
-        self._vllm_config, self._kv_cache_config = vllm_config, kv_cache_config
+        self._vllm_config, self._kv_cache_config, self._vllm_worker = vllm_config, kv_cache_config, vllm_worker
         options = dict(vllm_config.kv_transfer_config.kv_connector_extra_config)
         options.pop(STARTUP_OPTION, None)
         version = options.pop(WEIGHTS_VERSION_OPTION, None)
@@ -95,9 +100,12 @@ class WorkerConnector:
             specs = {layer: group.specs[layer] for layer in layers}
             tensors = [group_kernel_blocks(kv_caches[layer], self._kv_cache_config.num_blocks) for layer in layers]
             self._device = tensors[0].device
-            settings = digest(engine=self._settings, layers=list(specs.values()), kernels=self._kernels(specs))
+            heads = self._portable_heads(number, specs, tensors)
+            described = [portability.without_size(spec) if heads else spec for spec in specs.values()]
+            settings = digest(engine=self._settings, layers=described, kernels=self._kernels(specs))
             replica = self._replica(address, number, group.block_tokens, specs)
-            self._workers.append(Worker(replica, self._rank.tp_rank, tensors))
+            heads_dim = portability.HEADS_DIM if heads else None
+            self._workers.append(Worker(replica, self._rank.tp_rank, tensors, heads_dim=heads_dim, kv_heads=heads))
             self._workers[-1].start()
             self._groups.append(GroupInfo(number, replica, settings))
 
@@ -156,7 +164,6 @@ class WorkerConnector:
 
     def _replica(self, address: str, number: int, block_tokens: int, specs: dict[str, Any]) -> Replica:
         parallel, engine_id = self._vllm_config.parallel_config, self._vllm_config.kv_transfer_config.engine_id
-        unsharded = all(getattr(spec, "max_tp_shards", None) == 1 for spec in specs.values())
         return Replica(
             address,
             self._label,
@@ -164,10 +171,21 @@ class WorkerConnector:
             parallel.tensor_parallel_size,
             block_tokens,
             engine=f"{engine_id}, stage {self._rank.stage}, group {number}",
-            replicated=unsharded and parallel.decode_context_parallel_size == 1,
+            replicated=portability.is_replicated(self._vllm_config, specs.values()),
             aliases=model_aliases(self._vllm_config),
             key=self._config.coordinator.key,
         )
+
+    def _portable_heads(self, number: int, specs: dict[str, Any], tensors: list[torch.Tensor]) -> int | None:
+        """The group's total of KV heads, or None if its pages depend on the tensor-parallel size."""
+        draft = self._vllm_worker.get_draft_model() if has_draft_kv(self._vllm_config) else None
+        models = [model for model in (self._vllm_worker.get_model(), draft) if model is not None]
+        try:
+            return portability.total_heads(self._vllm_config, models, specs, tensors)
+        except NotPortable as reason:
+            if self._rank.tp_rank == 0:
+                log.info("cache group %d is shared only at this tensor-parallel size, because %s", number, reason)
+            return None
 
     def _kernels(self, specs: dict[str, Any]) -> object:
         """Attention back ends order the inside of a block as they like, and the CPU's does so by processor."""
