@@ -34,6 +34,17 @@ def test_a_load_touches_only_the_blocks_that_hit(engine):
     assert not any(layer[:, 4:10].any() for kv in engine.kv for layer in kv.tensors)
 
 
+@pytest.mark.parametrize(("cached", "room"), [(0, 4000), (700, 4000), (0, 1000), (0, 300)])
+def test_a_store_of_thousands_of_blocks_keeps_as_long_a_prefix_as_fits(start, stack, cached, room):
+    coordinator = start({"host.size": room * PAGE})
+    engine = Engine(stack, coordinator.address, tp=2, blocks=6000)
+    keys, kept = engine.keys(1, 3000), min(room, 3000)
+    assert engine.store(keys[:cached]) == cached
+    assert engine.store(keys) == kept == stored_blocks(coordinator)
+    assert engine.load(keys, range(3000, 6000)) == kept
+    assert at_rest(coordinator.status())
+
+
 def test_slices_lists_and_tensors_work(engine):
     keys = engine.keys(1, 6)
     assert (engine.store(keys[4:]), engine.client.lookup(keys)) == (2, 0)

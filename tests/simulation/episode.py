@@ -27,6 +27,7 @@ def run_episode(seed, kind=None):
         step = rng.choice([5, 8192])
         for module in handoff_transfers, loads, stores:
             stack.enter_context(patch.object(module, "STEP_BLOCKS", step))
+        stack.enter_context(patch.object(stores, "SHORT_ROUND", [1, 2, 512][seed % 3]))
         stack.enter_context(patch.object(write_behind, "_MAX_CHUNK_BLOCKS", min(rng.choice([2, 4, 512]), step)))
         episode = KINDS[kind](rng)
         stack.enter_context(killable_record(lambda: episode.world))

@@ -101,7 +101,7 @@ class Rank:
         self._join()
 
     def _restart(self):
-        self._world.after(self._world.delay(0.2), self._new_process)
+        self._world.after(min(self._world.delay(0.2), 40), self._new_process)  # before the episode checks for rest
 
     def _join(self):
         engine = self._engine

@@ -2,13 +2,20 @@
 
 It works in rounds. A round reserves pages, has the ranks fill them, makes them visible, and hands them to write-behind.
 One round is enough, unless the prompt is very long, the pool is full, or a store that this one waited for has failed.
+
+Reserving thousands of pages takes milliseconds. So a store of that many new blocks begins with a short round, and
+reserves the next one while the ranks are copying.
 """
+
+from functools import partial
 
 from kvferry.core.host_pool import STEP_BLOCKS
 from kvferry.core.index.index import ReadPin, WriteReservation
 from kvferry.core.index.runs import Run
-from kvferry.core.transfers import Transfer
+from kvferry.core.transfers import State, Transfer
 from kvferry.protocol.keys import Keys
+
+SHORT_ROUND = 512  # New blocks. A store begins with such a round if it has at least four times as many.
 
 _BLOCKS_TIMEOUT = 2.0  # For blocks that another store is copying. Its replica may have stalled.
 _ROOM_TIMEOUT = 5.0  # For a pool that is full of pages which a lower tier has yet to take.
@@ -28,6 +35,9 @@ class WritingTransfer(Transfer):
     def _fill(self, reservation: WriteReservation, position: int) -> None:
         """Hold a reservation for the keys from `position` on, and have the ranks copy the blocks that it lacks."""
         self._reservation = reservation
+        self._copy_gaps(reservation, position)
+
+    def _copy_gaps(self, reservation: WriteReservation, position: int) -> None:
         if reservation.pages:
             block_ids = [self._block_ids(position + gap.start, position + gap.stop) for gap in reservation.gaps]
             self._start_copy(b"".join(block_ids), reservation, position)
@@ -58,6 +68,10 @@ class WritingTransfer(Transfer):
 class Store(WritingTransfer):
     room_priority = 2
     _stored = 0  # Leading blocks that earlier rounds have dealt with.
+    _round_keys: Keys
+    # The next round, if it was begun during this one. Nothing of it is visible until this one has ended.
+    _early: WriteReservation | None = None
+    _early_succeeded = False
 
     def _plan(self) -> None:
         while not self._copies:
@@ -68,6 +82,8 @@ class Store(WritingTransfer):
                 self._end_round(self._reservation)
                 if pending or self._copy_failed or self._stored == len(self.keys):
                     self._finish_with_count()
+                elif self._take_up_early_round():
+                    continue
                 else:
                     self._timers.soon(self.advance)  # A long prompt that is cached already must not fill one event.
                 return
@@ -78,13 +94,18 @@ class Store(WritingTransfer):
                     self._finish_with_count()
                 return
 
-    def _round_keys(self) -> Keys:
-        whole = not self._stored and len(self.keys) <= STEP_BLOCKS
-        return self.keys if whole else self.keys[self._stored : self._stored + STEP_BLOCKS]
+    def _keys_from(self, position: int) -> Keys:
+        whole = not position and len(self.keys) <= STEP_BLOCKS
+        return self.keys if whole else self.keys[position : position + STEP_BLOCKS]
 
     def _begin_round(self) -> bool:
         """Returns False if the next block is not in the pool, and there is no room for it."""
-        keys = self._round_keys()
+        keys, is_short = self._keys_from(self._stored), False
+        if not self._stored and len(keys) >= 4 * SHORT_ROUND:
+            cached = self._host.index.lookup(self._context.namespace_of(self._replica), keys.packed)
+            if is_short := len(keys) - cached >= 4 * SHORT_ROUND:
+                keys = keys[: cached + SHORT_ROUND]
+        self._round_keys = keys
         reservation = self._reserve(keys, keys.parent)
         if not reservation.reach and 0 < self._stored <= self._safe_prefix(reservation):
             # The prompt's own start may be what fills the pool. Naming no parent lets it be evicted.
@@ -94,10 +115,51 @@ class Store(WritingTransfer):
             self._host.release(reservation, frees_room=False)
             return False
         self._fill(reservation, self._stored)
+        if is_short and reservation.reach == len(keys) and not reservation.awaited:
+            self._timers.soon(partial(self._begin_early_round, reservation))
         return True
 
+    def _begin_early_round(self, present: WriteReservation) -> None:
+        if self._reservation is not present or self.state is not State.RUNNING or self._stop_signal.is_set:
+            return
+        if not self._host.index.has(present.namespace) or self._context.models.is_paused(self._replica.spec.model):
+            return
+        keys = self._keys_from(position := len(self._round_keys))
+        reservation = self._reserve(keys, keys.parent)
+        if reservation.pages:
+            self._early = reservation
+            self._copy_gaps(reservation, position)
+        else:
+            self._host.release(reservation, frees_room=False)
+
+    def _take_up_early_round(self) -> bool:
+        """Make the early round, whose copy has ended, the present one. Returns False if there is none to go on with."""
+        if self._early is None or self._stored < len(self._round_keys):
+            self._release()
+            return False
+        self._reservation, self._early, self._round_keys = self._early, None, self._keys_from(self._stored)
+        super()._on_copy_end(self._reservation, self._stored, self._early_succeeded)
+        return True
+
+    def _on_copy_end(self, pin: ReadPin, position: int, succeeded: bool) -> None:
+        if pin is self._early:
+            self._early_succeeded = succeeded
+        else:
+            super()._on_copy_end(pin, position, succeeded)
+
+    def _on_stop(self) -> None:
+        super()._on_stop()
+        if self._early:
+            self._host.abandon(self._early)
+
+    def _release(self) -> None:
+        if self._early:
+            self._host.release(self._early)
+            self._early = None
+        super()._release()
+
     def _end_round(self, reservation: WriteReservation) -> None:
-        keys, self._reservation = self._round_keys(), None
+        keys, self._reservation = self._round_keys, None
         self._stored += self._host.index.lookup(reservation.namespace, keys.packed)
         if self._copy_failed:
             self._host.release(reservation)
