@@ -32,6 +32,10 @@ struct Memory {
         if (shard_size == 0) throw std::invalid_argument("a block has no fragments or no heads");
     }
 
+    Addresses addresses(const std::vector<int64_t>& blocks, const std::vector<int64_t>& shards) const {
+        return {fragments.data(), fragments.size(), heads, shard_size, blocks.data(), shards.data()};
+    }
+
     std::vector<Fragment> fragments;
     uint64_t heads, shard_size, block_count, pool, pool_size;
     bool heads_alternate = false;  // on the device, the other heads lie between the rows of one
@@ -56,10 +60,7 @@ struct Copy {
 
     uint64_t size() const { return blocks.size() * memory->shard_size; }
 
-    Addresses addresses() const {
-        const std::vector<Fragment>& fragments = memory->fragments;
-        return {fragments.data(), fragments.size(), memory->heads, memory->shard_size, blocks.data(), shards.data()};
-    }
+    Addresses addresses() const { return memory->addresses(blocks, shards); }
 
     std::shared_ptr<const Memory> memory;
     std::vector<int64_t> blocks, shards;

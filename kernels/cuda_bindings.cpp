@@ -10,7 +10,7 @@
     asm(".pushsection .rodata\n" #symbol ": .incbin \"kernels/" file "\"\n.byte 0\n.popsection\n"); \
     extern "C" __attribute__((visibility("hidden"))) const char symbol[]
 EMBED(kvferry_address_h, "address.h");
-EMBED(kvferry_chunk_h, "cuda_chunk.h");
+EMBED(kvferry_kernel_h, "cuda_kernel.h");
 EMBED(kvferry_kernel_cu, "cuda_kernel.cu");
 
 namespace py = pybind11;
@@ -37,15 +37,16 @@ auto blocking_init() {
 
 void bind(py::module_& module) {
     module.def("kernel_sources", [] {
-        return std::map<std::string, std::string>{
-            {"address.h", kvferry_address_h}, {"cuda_chunk.h", kvferry_chunk_h}, {"cuda_kernel.cu", kvferry_kernel_cu}};
+        return std::map<std::string, std::string>{{"address.h", kvferry_address_h},
+                                                  {"cuda_kernel.h", kvferry_kernel_h},
+                                                  {"cuda_kernel.cu", kvferry_kernel_cu}};
     });
 
     py::class_<Gpu, std::shared_ptr<Gpu>>(module, "Gpu")
         .def(blocking_init<Gpu, std::string, int>())
         .def("architecture", blocking(&Gpu::architecture))
         .def("bus_id", blocking(&Gpu::bus_id))
-        .def("can_batch", &Gpu::can_batch)
+        .def("can_batch", blocking(&Gpu::can_batch))
         .def("load_kernel", blocking(&Gpu::load_kernel))
         .def("allocate", blocking(&Gpu::allocate))
         .def("free", blocking(&Gpu::free))
@@ -57,15 +58,20 @@ void bind(py::module_& module) {
     py::class_<ComputeFence, std::shared_ptr<ComputeFence>>(module, "ComputeFence")
         .def(blocking_init<ComputeFence, std::shared_ptr<Gpu>, std::vector<uint64_t>>());
 
+    py::class_<Sizes>(module, "PipelineSizes").def(py::init<uint64_t, uint64_t, unsigned>());
+
+    py::class_<Scheduler, std::shared_ptr<Scheduler>>(module, "CudaScheduler")
+        .def(blocking_init<Scheduler, std::shared_ptr<Gpu>, bool, Sizes>())
+        .def("close", blocking(&Scheduler::close));
+
     py::class_<Stream, std::shared_ptr<Stream>>(module, "CudaStream")
-        .def(blocking_init<Stream, std::shared_ptr<Gpu>, std::shared_ptr<Memory>, uint64_t, uint64_t>())
-        .def("copy",
-             [](Stream& self, Copy copy, bool staged, bool batched) { self.copy(std::move(copy), {staged, batched}); })
+        .def(blocking_init<Stream, std::shared_ptr<Scheduler>, std::shared_ptr<Memory>, uint64_t, bool, bool>())
+        .def("copy", &Stream::copy)
         .def("launch",
              [](Stream& self, std::shared_ptr<Completions> completions, std::string kind, std::string payload) {
                  self.launch(std::move(completions), {std::move(kind), std::move(payload)});
              })
-        .def("seconds", &Stream::seconds)
+        .def_readonly("staging_size", &Stream::staging_size)
         .def("close", blocking(&Stream::close));
 }
 

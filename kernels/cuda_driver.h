@@ -18,7 +18,7 @@ using Context = CUctx_st*;
 using Event = CUevent_st*;
 using Function = CUfunc_st*;
 using Module = CUmod_st*;
-using DriverStream = CUstream_st*;  // One of kvferry's streams is made of several of these.
+using DriverStream = CUstream_st*;  // kvferry's own streams share a few of these.
 using Pointer = unsigned long long;
 
 struct CopyAttributes {
@@ -28,19 +28,20 @@ struct CopyAttributes {
 };
 
 // Each is NVIDIA's CUDA_ or CU_ constant of the same name.
-#define KVFERRY_CUDA_CONSTANTS(X)                         \
-    X(CUDA_, SUCCESS, 0)                                  \
-    X(CUDA_, ERROR_NOT_READY, 600)                        \
-    X(CUDA_, ERROR_STREAM_CAPTURE_IMPLICIT, 906)          \
-    X(CU_, DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75) \
-    X(CU_, DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76) \
-    X(CU_, EVENT_DISABLE_TIMING, 2)                       \
-    X(CU_, GET_PROC_ADDRESS_LEGACY_STREAM, 1)             \
-    X(CU_, MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE, 1)    \
-    X(CU_, MEMCPY_SRC_ACCESS_ORDER_STREAM, 1)             \
-    X(CU_, MEMHOSTREGISTER_PORTABLE, 1)                   \
-    X(CU_, STREAM_CAPTURE_MODE_RELAXED, 2)                \
-    X(CU_, STREAM_CAPTURE_STATUS_NONE, 0)                 \
+#define KVFERRY_CUDA_CONSTANTS(X)                                           \
+    X(CUDA_, SUCCESS, 0)                                                    \
+    X(CUDA_, ERROR_NOT_READY, 600)                                          \
+    X(CUDA_, ERROR_STREAM_CAPTURE_IMPLICIT, 906)                            \
+    X(CU_, DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM, 91)    \
+    X(CU_, DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)                   \
+    X(CU_, DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)                   \
+    X(CU_, EVENT_DISABLE_TIMING, 2)                                         \
+    X(CU_, GET_PROC_ADDRESS_LEGACY_STREAM, 1)                               \
+    X(CU_, MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE, 1)                      \
+    X(CU_, MEMCPY_SRC_ACCESS_ORDER_STREAM, 1)                               \
+    X(CU_, MEMHOSTREGISTER_PORTABLE, 1)                                     \
+    X(CU_, STREAM_CAPTURE_MODE_RELAXED, 2)                                  \
+    X(CU_, STREAM_CAPTURE_STATUS_NONE, 0)                                   \
     X(CU_, STREAM_NON_BLOCKING, 1)
 
 // Name, the version that selects this signature, parameters. Every CUDA 12 driver has them.
@@ -56,6 +57,7 @@ struct CopyAttributes {
     X(cuDriverGetVersion, 2020, int*)                                                                       \
     X(cuEventCreate, 2000, Event*, unsigned)                                                                \
     X(cuEventDestroy, 4000, Event)                                                                          \
+    X(cuEventQuery, 2000, Event)                                                                            \
     X(cuEventRecord, 2000, Event, DriverStream)                                                             \
     X(cuGetErrorName, 6000, int, const char**)                                                              \
     X(cuInit, 2000, unsigned)                                                                               \

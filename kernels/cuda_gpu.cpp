@@ -5,6 +5,8 @@
 
 namespace kvferry::cuda {
 
+constexpr std::chrono::seconds CAPTURE_TIMEOUT{10};
+
 Gpu::Scope::Scope(const Gpu& gpu)
     : driver_(gpu.driver),
       pushed_(driver_.cuCtxPushCurrent(gpu.context_) == SUCCESS),
@@ -21,11 +23,21 @@ Gpu::Gpu(const std::string& library, int ordinal) : driver(library) {
     KVFERRY_CHECK(driver, cuDevicePrimaryCtxRetain, &context_, device_);
 }
 
+int Gpu::attribute(int which) const {
+    int value = 0;
+    KVFERRY_CHECK(driver, cuDeviceGetAttribute, &value, which, device_);
+    return value;
+}
+
 int Gpu::architecture() const {
-    int major = 0, minor = 0;
-    KVFERRY_CHECK(driver, cuDeviceGetAttribute, &major, DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device_);
-    KVFERRY_CHECK(driver, cuDeviceGetAttribute, &minor, DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device_);
-    return major * 10 + minor;
+    return attribute(DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) * 10 +
+           attribute(DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+}
+
+// A batch takes the pool's addresses for the device's own. Where they differ, it would destroy the engine's context.
+bool Gpu::can_batch() const {
+    return (driver.batch_12080 || driver.batch_13000) &&
+           attribute(DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM);
 }
 
 std::string Gpu::bus_id() const {
@@ -42,10 +54,35 @@ void Gpu::load_kernel(const std::string& image) {
     KVFERRY_CHECK(driver, cuModuleGetFunction, &kernel_, module_, "kvferry_move");
 }
 
+// At the greatest priority, a kernel takes the next multiprocessors that the model frees.
+DriverStream Gpu::open_stream() const {
+    int least, greatest;
+    KVFERRY_CHECK(driver, cuCtxGetStreamPriorityRange, &least, &greatest);
+    DriverStream stream;
+    KVFERRY_CHECK(driver, cuStreamCreateWithPriority, &stream, STREAM_NON_BLOCKING, greatest);
+    return stream;
+}
+
 Pointer Gpu::allocate(uint64_t size) const {
     const Scope scope(*this);
     Pointer address;
     KVFERRY_CHECK(driver, cuMemAlloc, &address, size);
+    return address;
+}
+
+// A copy from pageable memory waits for the earlier work of its stream, so it gets a stream that has none.
+Pointer Gpu::upload(const void* data, uint64_t size) const {
+    const Scope scope(*this);
+    const auto destroy = [&](DriverStream stream) { driver.cuStreamDestroy(stream); };
+    const std::unique_ptr<CUstream_st, decltype(destroy)> stream(open_stream(), destroy);
+    const Pointer address = allocate(size);
+    try {
+        KVFERRY_CHECK(driver, cuMemcpyHtoDAsync, address, data, size, stream.get());
+        KVFERRY_CHECK(driver, cuStreamSynchronize, stream.get());
+    } catch (const std::runtime_error&) {
+        free(address);
+        throw;
+    }
     return address;
 }
 
@@ -111,7 +148,7 @@ ComputeFence::ComputeFence(std::shared_ptr<Gpu> gpu, const std::vector<uint64_t>
     try {
         record();
     } catch (const std::runtime_error&) {
-        // The stream that waits for this fence calls `record` again, and fails its task if the error persists.
+        // `has_passed` tries again, and fails its task if the error persists.
     }
 }
 
@@ -119,20 +156,30 @@ ComputeFence::~ComputeFence() {
     for (const Event event : events_) gpu_->release_event(event);
 }
 
+bool ComputeFence::has_passed() {
+    if (!record()) {
+        if (std::chrono::steady_clock::now() - made_ < CAPTURE_TIMEOUT) return false;
+        throw std::runtime_error("the engine's stream is being captured into a graph; transfer after the capture");
+    }
+    for (; passed_ < events_.size(); ++passed_) {
+        const int result = gpu_->driver.cuEventQuery(events_[passed_]);
+        if (result == ERROR_NOT_READY) return false;
+        gpu_->driver.check("cuEventQuery", result);
+    }
+    return true;
+}
+
+// Records the remaining events. Returns false while one of those streams is captured into a graph.
 bool ComputeFence::record() {
     for (; recorded_ < streams_.size(); ++recorded_) {
         const DriverStream stream = streams_[recorded_];
         if (capturing(stream)) return false;
         if (events_.size() == recorded_) events_.push_back(gpu_->acquire_event());
         KVFERRY_CHECK(gpu_->driver, cuEventRecord, events_[recorded_], stream);
-        // A capture may have begun since. Waiting for a captured event would draw our stream into the engine's graph.
+        // A capture may have begun since. Asking about a captured event would break the engine's capture.
         if (capturing(stream)) return false;
     }
     return true;
-}
-
-void ComputeFence::make_wait(DriverStream stream) const {
-    for (const Event event : events_) KVFERRY_CHECK(gpu_->driver, cuStreamWaitEvent, stream, event, 0);
 }
 
 bool ComputeFence::capturing(DriverStream stream) const {

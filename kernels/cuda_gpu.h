@@ -1,6 +1,7 @@
 // One GPU, reached through the primary context that the engine also uses.
 #pragma once
 
+#include <chrono>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -32,13 +33,15 @@ class Gpu {
 
     int architecture() const;  // 90 for sm_90
     std::string bus_id() const;
-    bool can_batch() const { return driver.batch_12080 || driver.batch_13000; }
+    bool can_batch() const;
 
-    // Loads cuda_kernel.cu, compiled. Call it at most once, before any stream is opened.
+    // Loads cuda_kernel.cu, compiled. Call it at most once, before a staged stream is opened.
     void load_kernel(const std::string& image);
     Function kernel() const { return kernel_; }
 
+    DriverStream open_stream() const;  // It needs a Scope.
     Pointer allocate(uint64_t size) const;
+    Pointer upload(const void* data, uint64_t size) const;  // Allocates a copy of the data.
     void free(Pointer address) const;
     void pin(uint64_t address, uint64_t size) const;
     void unpin(uint64_t address) const;
@@ -51,12 +54,14 @@ class Gpu {
     void set_failure(const std::string& failure);
     std::string failure();
 
-    // The caller has closed every stream.
+    // The caller has closed every scheduler.
     void close();
 
     const Driver driver;
 
    private:
+    int attribute(int which) const;
+
     int device_ = 0;
     Context context_ = nullptr;
     Module module_ = nullptr;
@@ -69,24 +74,24 @@ class Gpu {
 // An event in each of the engine's compute streams, which a copy waits for. One thread uses it at a time.
 class ComputeFence {
    public:
-    // Records an event in each stream now. A stream where that is not possible is left for `record`.
+    // Records an event in each stream now. A stream where that is not possible is left for later.
     ComputeFence(std::shared_ptr<Gpu> gpu, const std::vector<uint64_t>& streams);
     ComputeFence(const ComputeFence&) = delete;
     ~ComputeFence();
 
-    // Records the remaining events. Returns false while one of those streams is captured into a graph. Needs a Scope.
-    bool record();
-
-    // Makes `stream` wait, on the device, until the engine's streams have reached the events. Needs a Scope.
-    void make_wait(DriverStream stream) const;
+    // Whether the engine's streams have reached the events. Throws if they never will, or if one of the streams has
+    // been captured into a graph for too long to record its event. Needs a Scope.
+    bool has_passed();
 
    private:
+    bool record();
     bool capturing(DriverStream stream) const;
 
     const std::shared_ptr<Gpu> gpu_;
     std::vector<DriverStream> streams_;
     std::vector<Event> events_;
-    size_t recorded_ = 0;
+    size_t recorded_ = 0, passed_ = 0;
+    const std::chrono::steady_clock::time_point made_ = std::chrono::steady_clock::now();
 };
 
 }  // namespace kvferry::cuda

@@ -1,11 +1,9 @@
 // Gathers a chunk's fragments into a staging buffer, or scatters them from it. NVRTC compiles this at run time.
-#include "cuda_chunk.h"
+#include "cuda_kernel.h"
 
 namespace kvferry::cuda {
 
-constexpr unsigned WARP = 32;
-constexpr unsigned IN_FLIGHT = 4;  // loads by each thread before its first store, to hide the memory's latency
-constexpr uint64_t TILE = 8192;    // bytes that a warp moves for each search of the fragments
+constexpr unsigned IN_FLIGHT = 8;  // loads by each thread before its first store, to hide the memory's latency
 
 struct alignas(16) Vector {
     uint64_t low, high;
@@ -42,19 +40,20 @@ __device__ inline void move(const Rows& rows, uint64_t staged, bool gather, unsi
         move_words<unsigned char>(rows, staged, gather, lane);
 }
 
-extern "C" __global__ void __launch_bounds__(GRID_THREADS) kvferry_move(const __grid_constant__ Chunk chunk) {
+extern "C" __global__ void __launch_bounds__(THREADS_PER_BLOCK)
+    kvferry_move(const __grid_constant__ KernelArguments chunk) {
+    const uint64_t in_chunk = blockIdx.x * BYTES_PER_THREAD_BLOCK + threadIdx.x / WARP * TILE;
+    const uint64_t begin = chunk.begin + in_chunk;
+    if (begin >= chunk.end) return;
     // The kernel never uses a span's host offset, so any readable array can stand in for the shards.
     const Fragment* fragments = reinterpret_cast<const Fragment*>(chunk.fragments);
     const Addresses addresses{fragments, chunk.fragment_count, chunk.heads, chunk.shard_size,
                               chunk.blocks, chunk.blocks};
-    const unsigned warp = threadIdx.x / WARP * gridDim.x + blockIdx.x, warps = blockDim.x / WARP * gridDim.x;
-    for (uint64_t tile = chunk.begin + warp * TILE; tile < chunk.end; tile += warps * TILE) {
-        Cursor cursor(addresses, tile, tile + TILE < chunk.end ? tile + TILE : chunk.end);
-        uint64_t staged = chunk.staging + (tile - chunk.begin);
-        for (Rows rows = cursor.next_rows(); rows.count; rows = cursor.next_rows()) {
-            move(rows, staged, chunk.gather, threadIdx.x % WARP);
-            staged += rows.count * rows.first.size;
-        }
+    Cursor cursor(addresses, begin, begin + TILE < chunk.end ? begin + TILE : chunk.end);
+    uint64_t staged = chunk.staging + in_chunk;
+    for (Rows rows = cursor.next_rows(); rows.count; rows = cursor.next_rows()) {
+        move(rows, staged, chunk.gather, threadIdx.x % WARP);
+        staged += rows.count * rows.first.size;
     }
 }
 

@@ -10,15 +10,15 @@ from itertools import count
 
 import torch
 
-from kvferry.device import trial
+from kvferry.device import gpu, methods, pinning, trial
 from kvferry.device.copy_engine import CopyEngine
 from kvferry.device.host_pool import PoolMapping, create_pool
 from kvferry.device.layout import HeadSplit, Layout
 from kvferry.protocol.replica import KVSpec
 from support import WAIT
 
-METHODS = [trial.Method(staged, batched) for staged in (False, True) for batched in (False, True)]
-DIRECT, STAGED = METHODS[1::2]
+DIRECT, STAGED = methods.METHODS[1::2]
+PIN_SIZE, CHUNK_SIZE, DMA_PIECE_SIZE = 1 << 16, 40_000, 16_384  # small, so that copies cross every kind of boundary
 
 # For each: the shape of a layer's storage in bytes, with blocks along dimension 1; layers; the part of a row in use.
 LAYOUTS = {
@@ -43,9 +43,15 @@ def random_bytes(shape, seed=0):
 
 
 def force(monkeypatch, method):
-    """Use `method` whatever the timings say. The self-test still runs."""
-    choose = trial.choose_methods
-    monkeypatch.setattr(trial, "choose_methods", lambda gpu, fragments, _: choose(gpu, fragments, [method]))
+    monkeypatch.setenv(methods.SETTING, str(method))
+
+
+def use_small_sizes(monkeypatch):
+    monkeypatch.setattr(pinning, "PIN_SIZE", PIN_SIZE)
+    monkeypatch.setattr(gpu, "CHUNK_SIZE", CHUNK_SIZE)
+    monkeypatch.setattr(gpu, "DMA_PIECE_SIZE", DMA_PIECE_SIZE)
+    monkeypatch.setattr(trial, "_SCRATCH_SIZE", 2 * CHUNK_SIZE)
+    monkeypatch.setattr(trial, "_MAX_SPANS", 128)
 
 
 class CopyHarness:

@@ -13,6 +13,10 @@ class NoCoordinator(TimedOut):
     """Nothing listens at the address. A coordinator that is starting, or has stalled, gives a plain `TimedOut`."""
 
 
+class DeviceFailed(Unavailable):
+    """A worker cannot use its GPU."""
+
+
 class Refused(Unavailable):
     """The coordinator is up but does not accept this connection, so trying again will not help."""
 

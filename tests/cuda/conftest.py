@@ -9,11 +9,10 @@ import torch
 
 import standin
 import support
-from copy_harness import STAGED, CopyHarness, force, random_bytes
+from copy_harness import PIN_SIZE, STAGED, CopyHarness, force, random_bytes, use_small_sizes
 from kvferry.cli.launcher.synthetic import SyntheticKv
-from kvferry.device import compute, cuda, pinning, trial
-from standin import BUFFER_SIZE, PIN_SIZE
-from support import eventually
+from kvferry.device import compute
+from support import WAIT
 
 
 @pytest.fixture(scope="session")
@@ -26,13 +25,10 @@ def library(tmp_path_factory, worker_id):
 def gpu(library, tmp_path, monkeypatch):
     """A fresh driver. Every test also promises that it breaks no rule and leaks nothing."""
     gpu = standin.StandIn(shutil.copy(library, tmp_path))
-    monkeypatch.setattr(cuda, "DRIVER", gpu.path)
+    monkeypatch.setattr("kvferry.device.gpu.DRIVER", gpu.path)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=gpu.current_stream))
     monkeypatch.setattr(compute, "_streams", {})
-    monkeypatch.setattr(pinning, "PIN_SIZE", PIN_SIZE)
-    monkeypatch.setattr(trial, "BUFFER_SIZE", BUFFER_SIZE)
-    monkeypatch.setattr(trial, "_SCRATCH_SIZE", 4 * BUFFER_SIZE)
-    monkeypatch.setattr(trial, "_MAX_SPANS", 128)
+    use_small_sizes(monkeypatch)
     yield gpu
     assert (gpu.violations().decode(), gpu.alive()) == ("", {})
 
@@ -53,7 +49,8 @@ def kv():
 def harness(gpu, stack, kv, method, monkeypatch):
     force(monkeypatch, method)
     harness = CopyHarness(stack, gpu.adopt(kv))
-    eventually(lambda: gpu.count("pins") == harness.pool.size // PIN_SIZE)
+    assert harness.engine.wait_until_pinned(WAIT)
+    assert gpu.count("pins") == harness.pool.size // PIN_SIZE
     return harness
 
 

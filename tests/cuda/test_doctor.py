@@ -1,11 +1,9 @@
 import json
-import resource
 
 import pytest
 import torch
 
 from kvferry.cli import main
-from kvferry.device import cuda
 
 
 @pytest.fixture
@@ -17,15 +15,20 @@ def verdicts(folder, capsys):
     return verdicts
 
 
-def test_the_doctor_tries_the_driver_and_the_kernel_and_warns_of_little_locked_memory(gpu, verdicts, monkeypatch):
+def test_the_doctor_tries_the_driver_and_the_kernel(gpu, verdicts, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(resource, "getrlimit", lambda _: (65536, 65536))
     status, found = verdicts("cuda")
-    assert (status, found["Driver"], found["GPU kernel"], found["Locked memory"]) == (0, "ok", "ok", "warn")
+    assert (status, found["Driver"], found["GPU kernel"]) == (0, "ok", "ok")
+
+
+def test_the_doctor_fails_a_torch_for_rocm(gpu, verdicts, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    status, found = verdicts("cuda")
+    assert (status, found["Driver"]) == (1, "fail")
 
 
 @pytest.mark.parametrize(("kind", "status", "verdict"), [("auto", 0, "note"), ("cuda", 1, "fail")])
 def test_a_missing_driver_fails_only_a_config_that_needs_it(verdicts, monkeypatch, kind, status, verdict):
-    monkeypatch.setattr(cuda, "DRIVER", "libnothing.so")
+    monkeypatch.setattr("kvferry.device.gpu.DRIVER", "libnothing.so")
     returned, found = verdicts(kind)
     assert (returned, found["Driver"]) == (status, verdict)

@@ -1,5 +1,6 @@
 """How a rank on a GPU starts, serves and ends."""
 
+import logging
 import os
 import subprocess
 import sys
@@ -10,13 +11,14 @@ import pytest
 import torch
 
 import support
-from copy_harness import DIRECT, STAGED, CopyHarness, check_round_trip, force
+from copy_harness import CHUNK_SIZE, DIRECT, PIN_SIZE, STAGED, CopyHarness, force, shard
 from kvferry import Config, Unavailable
 from kvferry.cli.launcher import rank
 from kvferry.cli.launcher.synthetic import SyntheticKv
-from kvferry.device import cuda, numa, nvrtc, pinning
-from kvferry.errors import ConfigError
-from standin import A_WHILE, BUFFER_SIZE, PIN_SIZE
+from kvferry.client.joining import keep_trying
+from kvferry.device import numa, pinning
+from kvferry.errors import ConfigError, DeviceFailed
+from standin import A_WHILE
 from support import WAIT, Engine, eventually
 
 
@@ -37,6 +39,9 @@ def test_a_rank_serves_before_the_pool_is_pinned_and_pins_what_it_needs_first(gp
     turns.release(2)
     assert last.result(WAIT)
     assert 15 in order[:3]
+    assert not harness.engine.wait_until_pinned(A_WHILE)
+    turns.release(100)
+    assert harness.engine.wait_until_pinned(WAIT)
 
 
 def test_a_late_failure_to_pin_unpins_everything_and_fails_transfers(gpu, stack, kv, caplog):
@@ -50,8 +55,9 @@ def test_a_late_failure_to_pin_unpins_everything_and_fails_transfers(gpu, stack,
 
 @pytest.mark.parametrize(
     ("call", "after"),
-    [("cuInit", 0), ("cuMemHostRegister", 0), ("cuMemHostRegister", 1), ("cuStreamCreateWithPriority", 7)]
-    + [("cuMemAlloc", after) for after in range(4)],
+    [("cuInit", 0), ("cuMemHostRegister", 0), ("cuMemHostRegister", 1), ("cuMemcpyHtoDAsync", 0)]
+    + [("cuStreamCreateWithPriority", after) for after in (1, 4, 7, 9, 15)]
+    + [("cuMemAlloc", after) for after in range(7)],
 )
 def test_a_failure_to_start_names_the_call_and_leaves_nothing_behind(gpu, stack, kv, monkeypatch, call, after):
     force(monkeypatch, STAGED)
@@ -61,19 +67,29 @@ def test_a_failure_to_start_names_the_call_and_leaves_nothing_behind(gpu, stack,
 
 
 def test_a_missing_driver_is_named(gpu, stack, kv, monkeypatch):
-    monkeypatch.setattr(cuda, "DRIVER", "libabsent.so")
+    monkeypatch.setattr("kvferry.device.gpu.DRIVER", "libabsent.so")
     with pytest.raises(Unavailable, match=r"libabsent\.so.*install NVIDIA's driver"):
         CopyHarness(stack, gpu.adopt(kv))
 
 
-@pytest.mark.parametrize("missing", ["NVRTC", "cuModuleLoadData", "cuMemcpyBatchAsync"])
-def test_a_method_that_is_not_to_be_had_is_done_without(gpu, stack, monkeypatch, caplog, missing):
-    if missing == "NVRTC":
-        monkeypatch.setattr(torch.version, "cuda", "99.0")
-        monkeypatch.setattr(cuda, "compile_kernel", nvrtc.compile_kernel.__wrapped__)
-    gpu.fail(missing, 0)
-    check_round_trip(stack, "1 KiB fragments", lambda storage: storage, gpu.adopt)
-    assert missing in caplog.text
+def test_rocm_is_refused_by_name(gpu, stack, kv, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    with pytest.raises(ValueError, match="ROCm"):
+        CopyHarness(stack, gpu.adopt(kv))
+
+
+def test_groups_of_layers_share_the_streams_and_the_staging_and_outlive_each_other(gpu, stack, kv, monkeypatch):
+    force(monkeypatch, STAGED)
+    first = CopyHarness(stack, gpu.adopt(kv[:1]))
+    streams = gpu.count("streams")
+    others = [CopyHarness(stack, gpu.adopt([layer])) for layer in kv[1:]]
+    assert gpu.count("streams") == streams
+    assert [one.engine.staging_size for one in (first, *others)] == [2 * 3 * CHUNK_SIZE, 0, 0, 0]
+    first.engine.close()
+    with gpu.holding("dma"):
+        stored = [other.move(range(40), range(40), to_host=True) for other in others]
+    assert [one.result(WAIT) for one in stored] == [True] * 3
+    assert [other.page(39) for other in others] == [shard([layer], 39) for layer in kv[1:]]
 
 
 @pytest.mark.parametrize("local", [True, False])
@@ -100,10 +116,11 @@ def test_a_worker_refuses_to_serve_if_one_bit_of_the_pattern_differs(gpu, on_gpu
 
 def test_replicas_share_through_the_pool_and_their_staging_is_charged_until_they_leave(on_gpu, coordinator, stack):
     first, second = (Engine(stack, coordinator.address, tp=2, dp_rank=dp_rank) for dp_rank in range(2))
+    assert all(worker.wait_until_pinned(WAIT) for worker in first.workers)
     assert first.store(first.keys(1, 20)) == 20
     assert second.load(second.keys(1, 20), range(30, 50)) == 20
     staging = lambda: coordinator.status().ledger.pools["staging"].reserved  # noqa: E731
-    assert staging() == 4 * 4 * 2 * BUFFER_SIZE  # ranks, lanes, buffers
+    assert staging() == 2 * 3 * CHUNK_SIZE  # Each direction has three buffers, which the four ranks share.
     for worker in first.workers + second.workers:
         worker.close()
     eventually(lambda: staging() == 0)
@@ -132,6 +149,17 @@ def test_after_a_context_error_transfers_count_nothing(gpu, on_gpu, coordinator,
     assert engine.client.lookup(engine.keys(2, 4)) == 0
 
 
+def test_a_worker_whose_gpu_cannot_be_used_tries_less_and_less_often():
+    waits, closing = [], SimpleNamespace(wait=lambda seconds: waits.append(seconds) or len(waits) > 6)
+
+    def connect():
+        raise DeviceFailed("out of memory")
+
+    assert keep_trying(connect, None, closing, logging.getLogger()) is None
+    assert waits == sorted(waits)
+    assert waits[0] < 0.1 < waits[-1] == 30
+
+
 def test_the_launcher_deals_out_gpus_and_shares_them(gpu, monkeypatch):
     pretence = {"is_available": True, "device_count": 3, "set_device": None, "mem_get_info": (0, 200 << 20)}
     for name, value in pretence.items():
@@ -146,9 +174,9 @@ def test_the_launcher_deals_out_gpus_and_shares_them(gpu, monkeypatch):
 def test_a_process_exits_cleanly_with_copies_and_pinning_under_way(library):
     script = """
 import contextlib, sys, types, torch, copy_harness, standin
-from kvferry.device import cuda, pinning, trial
+from kvferry.device import gpu as shared, pinning, trial
 gpu, stack = standin.StandIn(sys.argv[1]), contextlib.ExitStack()
-cuda.DRIVER, pinning.PIN_SIZE, trial._MAX_SPANS = gpu.path, 4096, 64
+shared.DRIVER, pinning.PIN_SIZE, trial._MAX_SPANS = gpu.path, 4096, 64
 torch.cuda.current_stream = lambda _: types.SimpleNamespace(cuda_stream=0)
 tensors = gpu.adopt([copy_harness.random_bytes((2, 4, 1024))])
 harness = copy_harness.CopyHarness(stack, tensors, pool_size=256 << 20)

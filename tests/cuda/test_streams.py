@@ -10,9 +10,10 @@ from packaging.version import Version
 
 import standin
 from copy_harness import (
+    CHUNK_SIZE,
     DIRECT,
+    DMA_PIECE_SIZE,
     LAYOUTS,
-    METHODS,
     PORTABLE_LAYOUTS,
     STAGED,
     CopyHarness,
@@ -22,9 +23,11 @@ from copy_harness import (
     random_bytes,
     shard,
 )
-from kvferry._native import Completions, Copy, CudaStream, Gpu, Memory
-from kvferry.device import compute, nvrtc, trial
-from standin import A_WHILE, PIN_SIZE
+from kvferry._native import Completions, Copy, Memory
+from kvferry.device import compute, nvrtc
+from kvferry.device.gpu import shared_gpu
+from kvferry.device.methods import METHODS, PLAIN
+from standin import A_WHILE
 from support import WAIT, eventually
 
 either_route = pytest.mark.parametrize("method", [DIRECT, STAGED], ids=str)
@@ -67,19 +70,12 @@ def test_each_method_puts_the_heads_end_to_end(gpu, stack, monkeypatch, layout, 
     check_portable_round_trip(stack, layout, lambda storage: storage, gpu.adopt)
 
 
-@pytest.mark.parametrize(("version", "batches"), [(12000, False), (12080, True), (13000, True), (13050, True)])
-def test_each_driver_gets_the_batch_call_that_it_has(gpu, stack, version, batches):
-    gpu.set_version(version)
-    check_round_trip(stack, "1 KiB fragments", lambda storage: storage, gpu.adopt)
-    assert bool(gpu.count("cuMemcpyBatchAsync")) == batches
-
-
 @pytest.mark.parametrize("method", [DIRECT])
 @pytest.mark.parametrize("kv", [[random_bytes((1, 64, 4096))]], ids=["one fragment"])
-def test_neighbours_become_one_dma_for_each_pinned_piece(gpu, harness):
+def test_neighbours_become_one_dma(gpu, harness):
     before = gpu.count("descriptors")
-    assert harness.move(range(32), range(32), to_host=True).result(WAIT)
-    assert gpu.count("descriptors") - before == 32 * 4096 // PIN_SIZE
+    assert harness.move(range(8), range(8), to_host=True).result(WAIT)
+    assert gpu.count("descriptors") - before == 8 * 4096 // DMA_PIECE_SIZE
 
 
 def test_dma_never_joins_two_allocations_that_happen_to_touch(gpu, stack, monkeypatch):
@@ -91,18 +87,57 @@ def test_dma_never_joins_two_allocations_that_happen_to_touch(gpu, stack, monkey
     assert harness.page(0) + harness.page(1) == shard(kv, 3) + shard(kv, 0)
 
 
-@pytest.mark.parametrize(("staged_time", "chosen"), [(0.5, True), (0.99, False), (2, False)])
-def test_the_kernel_is_used_only_where_it_is_clearly_faster(gpu, stack, kv, monkeypatch, staged_time, chosen):
-    monkeypatch.setattr(
-        trial._Scratch, "check_and_time", lambda _, method, to_host: staged_time if method.staged else 1
-    )
-    harness = CopyHarness(stack, gpu.adopt(kv))
-    assert harness.move([0], [0], to_host=True).result(WAIT)
-    assert (bool(gpu.count("cuLaunchKernel")), bool(harness.engine.staging_size)) == (chosen, chosen)
+@either_route
+@pytest.mark.parametrize("to_host", [False, True])
+def test_dma_changes_streams_after_each_piece_so_that_the_engines_copies_get_in(gpu, harness, to_host):
+    gpu.reset("longest run of DMA")
+    assert harness.move(range(64), range(64), to_host=to_host).result(WAIT)
+    assert gpu.count("longest run of DMA") == DMA_PIECE_SIZE
 
 
 @either_route
-def test_a_store_waits_on_the_device_for_the_compute_that_writes_its_blocks(gpu, kv, harness):
+def test_a_short_load_passes_a_long_one(gpu, stack, kv, harness):
+    other, launched = CopyHarness(stack, gpu.adopt([random_bytes((2, 4, 1024))])), gpu.count("cuLaunchHostFunc")
+    with gpu.holding("dma"):
+        long = harness.move(range(64), range(64), to_host=False)
+        eventually(lambda: gpu.count("cuLaunchHostFunc") == launched + 4)
+        short = other.move([0], [0], to_host=False)
+        assert not other.engine.drain(4 * A_WHILE)
+        assert gpu.count("cuLaunchHostFunc") == launched + 4 < launched + 64 * harness.shard_size // CHUNK_SIZE
+        gpu.hold_after("callback", 6)  # These are the four chunks so far, and a turn for each load.
+    assert short.result(WAIT)
+    assert not long.done()
+    gpu.release("callback")
+    assert long.result(WAIT)
+
+
+@pytest.mark.parametrize("method", [STAGED])
+@pytest.mark.parametrize("kv", [[random_bytes((2, 64, 256))]], ids=["small blocks"])
+def test_short_stores_that_have_to_wait_share_a_launch(gpu, kv, harness):
+    before = gpu.count("cuLaunchKernel")
+    with gpu.holding("kernel"):
+        stored = [harness.move([block], [63 - block], to_host=True) for block in range(64)]
+        eventually(lambda: harness.engine._lanes[-1].in_flight == 64 * harness.shard_size)
+    assert all(one.result(WAIT) for one in stored)
+    assert gpu.count("cuLaunchKernel") - before <= 6
+    assert [harness.page(63 - block) for block in range(64)] == [shard(kv, block) for block in range(64)]
+
+
+@either_route
+def test_a_load_that_waits_for_the_engine_does_not_hold_up_one_that_has_begun(gpu, stack, kv, harness):
+    other, (target, source) = CopyHarness(stack, gpu.adopt([random_bytes((2, 4, 1024))])), random_bytes((2, 8))
+    with gpu.holding("compute"):
+        with gpu.holding("dma"):
+            begun = harness.move(range(64), range(64), to_host=False)
+            gpu.enqueue_compute(target, source)
+            waiting = other.move([0], [0], to_host=False)
+        assert begun.result(WAIT)
+        assert not waiting.done()
+    assert waiting.result(WAIT)
+
+
+@either_route
+def test_a_store_waits_for_the_compute_that_writes_its_blocks(gpu, kv, harness):
     fresh = random_bytes(kv[0].shape, 99)
     with gpu.holding("compute"):
         gpu.enqueue_compute(kv[0], fresh)
@@ -150,11 +185,11 @@ def test_a_result_waits_for_both_stages(gpu, harness, slow, to_host):
 
 
 @pytest.mark.parametrize("method", [STAGED])
-def test_the_kernel_fills_both_buffers_while_dma_is_busy(gpu, harness):
+def test_the_kernel_fills_every_buffer_while_dma_is_busy(gpu, harness):
     before = gpu.count("ran kernel")
     with gpu.holding("dma"):
-        stored = harness.move(range(16), range(16), to_host=True)
-        eventually(lambda: gpu.count("ran kernel") == before + 2)
+        stored = harness.move(range(32), range(32), to_host=True)
+        eventually(lambda: gpu.count("ran kernel") == before + 3)
     assert stored.result(WAIT)
 
 
@@ -176,16 +211,16 @@ def test_a_rank_can_start_and_stop_while_a_graph_is_captured(gpu, stack, kv):
     assert CopyHarness(stack, gpu.adopt(kv)).move([0], [0], to_host=True).result(WAIT)
 
 
-def test_a_callback_fires_while_another_thread_holds_the_gil(gpu):
-    native, completions = Gpu(gpu.path, 0), Completions()
-    stream = CudaStream(native, Memory([(0, 1, 1, 1, 0, 0)], 1, 1, 0, 1), 1, 0)
+def test_a_callback_fires_while_another_thread_holds_the_gil(gpu, stack):
+    completions, memories = Completions(), [Memory([(0, 1, 1, 1, 0, 0)], 1, 1, 0, 1) for _ in range(2)]
+    stream = stack.enter_context(shared_gpu(0)).open_stream(memories[0], 1, PLAIN, True)
+    stack.callback(stream.close)
     stream.launch(completions, "kind", b"payload")
     ctypes.PyDLL(gpu.path).standin_await(b"ran callback")  # keeps the GIL
     assert completions.take() == [("kind", b"payload", False)]
-    with pytest.raises(ValueError, match="not opened for this memory"):
-        stream.copy(Copy(Memory([(0, 1, 1, 1, 0, 0)], 1, 1, 0, 1), b"", b"", 0, True), False, False)
-    stream.close()
-    native.close()
+    for memory, to_host in (memories[1], True), (memories[0], False):
+        with pytest.raises(ValueError, match="not opened for this memory or direction"):
+            stream.copy(Copy(memory, b"", b"", 0, to_host))
 
 
 @pytest.mark.parametrize("method", [STAGED])
@@ -196,7 +231,8 @@ def test_a_callback_fires_while_another_thread_holds_the_gil(gpu):
         ("cuLaunchKernel", 2),
         ("cuMemcpyBatchAsync", 1),
         ("cuStreamWaitEvent", 0),
-        ("cuEventRecord", 3),
+        ("cuEventRecord", 4),
+        ("cuEventQuery", 0),
         ("cuLaunchHostFunc", 0),
     ],
 )
@@ -216,7 +252,7 @@ def test_a_context_error_fails_every_pending_task_and_every_later_one(gpu, harne
     launched = gpu.count("cuLaunchHostFunc")
     with gpu.holding("dma"):
         pending = [harness.move([block], [block], to_host=block % 2 == 0) for block in range(6)]
-        eventually(lambda: gpu.count("cuLaunchHostFunc") == launched + 6)
+        eventually(lambda: gpu.count("cuLaunchHostFunc") >= launched + 2)
         gpu.lose_context()
         assert [task.result(WAIT) for task in pending] == [False] * 6
     assert not harness.move([0], [0], to_host=True).result(WAIT)
@@ -234,3 +270,14 @@ def test_closing_waits_for_the_copies_in_flight(gpu, harness):
         assert closer.is_alive()
     closer.join(WAIT)
     assert stored.done()
+
+
+@either_route
+def test_closing_does_not_wait_for_an_engine_that_is_stuck(gpu, kv, harness):
+    with gpu.holding("compute"):
+        gpu.enqueue_compute(kv[0], kv[1])
+        stored = harness.move([0], [0], to_host=True)
+        eventually(lambda: gpu.count("cuEventQuery") > 0)
+        harness.engine.close()
+        assert not stored.result(WAIT)
+    eventually(lambda: gpu.count("ran compute") == 1)

@@ -2,19 +2,22 @@
 
 import ctypes
 import json
+import random
 import sys
 import time
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
 
 import support
-from copy_harness import LAYOUTS, METHODS, PORTABLE_LAYOUTS, check_portable_round_trip, check_round_trip, force
-from kvferry._native import Completions, CudaStream, Gpu, Memory
+from copy_harness import LAYOUTS, PORTABLE_LAYOUTS, check_portable_round_trip, check_round_trip, force, use_small_sizes
+from kvferry._native import Completions, Gpu, Memory
 from kvferry.cli.launcher.synthetic import SyntheticKv
 from kvferry.config import ModelConfig
-from kvferry.device import cuda, pinning, trial
+from kvferry.device.gpu import DRIVER, shared_gpu
+from kvferry.device.methods import METHODS, PLAIN
 from support import WAIT, Engine, cli
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no GPU")
@@ -26,7 +29,7 @@ LONG_KERNEL = 2_000_000_000  # cycles, or about a second
 
 @pytest.fixture(params=METHODS, ids=str)
 def method(request, monkeypatch):
-    if request.param.batched and not Gpu(cuda.DRIVER, 0).can_batch():
+    if request.param.batched and not Gpu(DRIVER, 0).can_batch():
         pytest.skip("the driver is older than CUDA 12.8")
     force(monkeypatch, request.param)
 
@@ -39,16 +42,12 @@ def engine(start, stack, monkeypatch):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_method_moves_exactly_the_right_bytes(stack, monkeypatch, method, layout):
-    monkeypatch.setattr(pinning, "PIN_SIZE", 1 << 16)
-    monkeypatch.setattr(trial, "BUFFER_SIZE", 24_000)
-    monkeypatch.setattr(trial, "_SCRATCH_SIZE", 96_000)
+    use_small_sizes(monkeypatch)
     check_round_trip(stack, layout, torch.Tensor.cuda)
 
 
-@pytest.mark.parametrize("method", METHODS, ids=str)
 @pytest.mark.parametrize("layout", PORTABLE_LAYOUTS)
-def test_each_method_puts_the_heads_end_to_end(stack, monkeypatch, method, layout):
-    force(monkeypatch, method)
+def test_each_method_puts_the_heads_end_to_end(stack, method, layout):
     check_portable_round_trip(stack, layout, torch.Tensor.cuda)
 
 
@@ -103,10 +102,42 @@ def test_transfers_leave_a_graph_capture_intact(engine):
     assert total.item() == 2
 
 
+def test_a_store_that_waits_for_a_stream_survives_the_capture_of_that_stream(engine):
+    keys, total, graph = engine.keys(1, BLOCKS), torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+    engine.kv[0].fill(keys.packed, range(BLOCKS))
+    total += 1
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(LONG_KERNEL)
+        stored = engine.client.store(keys, range(BLOCKS))
+        time.sleep(0.2)  # The rank records its fence meanwhile.
+        graph.capture_begin()
+        total += 1
+        assert stored.result(WAIT) == BLOCKS
+        graph.capture_end()
+    graph.replay()
+    assert total.item() == 2
+
+
+def test_many_transfers_of_mixed_sizes_at_once_keep_their_bytes(method, engine):
+    rng, [kv] = random.Random(0), engine.kv
+    cuts = [0, *sorted(rng.sample(range(1, BLOCKS // 2), 30)), BLOCKS]
+    parts = [(engine.keys(seed, end - start), range(start, end)) for seed, (start, end) in enumerate(pairwise(cuts))]
+    for keys, blocks in parts:
+        kv.fill(keys.packed, blocks)
+    stored = [engine.client.store(keys, blocks) for keys, blocks in parts]
+    assert sum(one.result(WAIT) for one in stored) == BLOCKS
+    parts = [(keys, [2 * BLOCKS - 1 - block for block in blocks]) for keys, blocks in parts]
+    loaded = [engine.client.load(keys, blocks) for keys, blocks in parts]
+    assert sum(one.result(WAIT) for one in loaded) == BLOCKS
+    assert sum(kv.count_wrong(keys.packed, blocks) for keys, blocks in parts) == 0
+
+
 def test_callbacks_fire_while_a_thread_holds_the_gil(stack):
     stack.callback(sys.setswitchinterval, sys.getswitchinterval())
     sys.setswitchinterval(2 * WAIT)  # so that nobody can make this thread give it up
-    completions, stream = Completions(), CudaStream(Gpu(cuda.DRIVER, 0), Memory([(0, 1, 1, 1, 0, 0)], 1, 1, 0, 1), 1, 0)
+    completions, memory = Completions(), Memory([(0, 1, 1, 1, 0, 0)], 1, 1, 0, 1)
+    stream = stack.enter_context(shared_gpu(0)).open_stream(memory, 1, PLAIN, True)
     keep_gil, deadline = ctypes.PyDLL(None).usleep, time.monotonic() + WAIT
     for _ in range(100):
         stream.launch(completions, "kind", b"")

@@ -76,7 +76,7 @@ def test_a_missing_part_is_named_with_what_to_install(folder, module, arguments,
 def test_the_doctor_passes_a_config_that_fits_and_leaves_nothing_behind(doctor, folder):
     status, checks = doctor("host.size=1MiB", f"disk.path={folder}/new/disk", "disk.size=1MiB")
     assert (status, checks["Memory"]["verdict"], checks["Disk"]["verdict"]) == (0, "ok", "ok")
-    assert {"Native build", "Instruction set", "Driver", "Locked memory", "Direct I/O", "vllm"} <= set(checks)
+    assert {"Native build", "Instruction set", "Driver", "Direct I/O", "vllm"} <= set(checks)
     assert [path.name for path in folder.iterdir()] == [f"kvferry-{os.geteuid()}"]
 
 

@@ -12,7 +12,6 @@ from filelock import FileLock
 from support import ROOT
 
 HERE = Path(__file__).parent
-PIN_SIZE, BUFFER_SIZE = 1 << 16, 24_000  # small, so that copies cross both kinds of boundary
 A_WHILE = 0.05  # for something that must not happen
 ALIVE = ("contexts", "pushes", "streams", "events", "allocations", "pins", "modules")
 

@@ -9,7 +9,7 @@
 struct Index {
     unsigned x;
 };
-static thread_local Index threadIdx, blockIdx, blockDim, gridDim;
+static thread_local Index threadIdx, blockIdx;
 #define __device__
 #define __global__
 #define __grid_constant__
@@ -84,6 +84,7 @@ CUresult dma(CUstream stream, CUdeviceptr* to, CUdeviceptr* from, size_t* sizes,
             if (region.kind == Region::ALLOCATED) gpu.touch(region, stream, (write ? to : from)[i], sizes[i], write);
             if (region.kind == Region::PINNED) region.accesses = {{0, 0, stream, stream->clock[stream] + 1, write}};
         }
+        gpu.extend_run(stream, target->kind == Region::PINNED, sizes[i]);
         copies.emplace_back((char*)to[i], (char*)from[i], sizes[i]);  // backwards below: a batch has no order
     }
     gpu.enqueue(own(stream), "dma", [copies] {
@@ -94,6 +95,7 @@ CUresult dma(CUstream stream, CUdeviceptr* to, CUdeviceptr* from, size_t* sizes,
 
 CUresult batch(CUdeviceptr* to, CUdeviceptr* from, size_t* sizes, size_t total, CUmemcpyAttributes* attributes,
                size_t* firsts, size_t kinds, CUstream stream) {
+    if (!gpu.host_addresses_work) return gpu.violation("a batch has host addresses that the device cannot use");
     if (total > 4096) return gpu.violation("a batch is very large");
     if (!kinds || kinds > total || firsts[0] != 0) return gpu.violation("a batch's attributes do not start at 0");
     for (size_t i = 0; i < kinds; ++i)
@@ -114,6 +116,8 @@ ENTRY(cuGetErrorName, 6000, FREE, CUresult error, const char** name) {
 }
 ENTRY(cuDeviceGet, 2000, FREE, CUdevice* device, int ordinal) { return *device = ordinal, OK; }
 ENTRY(cuDeviceGetAttribute, 2000, FREE, int* value, CUdevice_attribute attribute, CUdevice) {
+    if (attribute == CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM)
+        return *value = gpu.host_addresses_work, OK;
     return *value = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 0, OK;
 }
 ENTRY(cuDeviceGetPCIBusId, 4010, FREE, char* id, int size, CUdevice) { return strncpy(id, "ABCD:EF:00.0", size), OK; }
@@ -150,12 +154,18 @@ ENTRY(cuStreamSynchronize, 2000, GUARDED, CUstream stream) {
 }
 ENTRY(cuStreamWaitEvent, 3020, CONTEXT, CUstream stream, CUevent event, unsigned) {
     if (event->captured || event->destroyed) return gpu.violation("a captured or destroyed event was waited for");
+    if (event->engine) return gpu.violation("a shared stream waits on the device for the engine");
     return gpu.merge(own(stream)->clock, event->clock), OK;
+}
+ENTRY(cuEventQuery, 2000, GUARDED, CUevent event) {
+    if (event->captured || event->destroyed) return gpu.violation("a captured or destroyed event was queried");
+    return gpu.ended(event->clock) ? gpu.merge(gpu.known, event->clock), OK : CUDA_ERROR_NOT_READY;
 }
 ENTRY(cuEventCreate, 2000, CONTEXT, CUevent* event, unsigned) { return *event = new CUevent_st, count("events", 1); }
 ENTRY(cuEventDestroy, 4000, CONTEXT | LETS_GO, CUevent event) { return event->destroyed = true, count("events", -1); }
 ENTRY(cuEventRecord, 2000, CONTEXT, CUevent event, CUstream stream) {
     if (event->destroyed) return gpu.violation("a destroyed event was recorded");
+    event->engine = resolve(stream)->engine;
     return event->clock = resolve(stream)->clock, event->captured = resolve(stream)->capturing, OK;
 }
 ENTRY(cuLaunchHostFunc, 10000, CONTEXT, CUstream stream, CUhostFn function, void* argument) {
@@ -212,14 +222,14 @@ ENTRY(cuModuleGetFunction, 2000, CONTEXT, CUfunction* function, CUmodule, const 
 }
 ENTRY(cuLaunchKernel, 4000, CONTEXT, CUfunction function, unsigned grid, unsigned grid_y, unsigned grid_z,
       unsigned threads, unsigned threads_y, unsigned threads_z, unsigned, CUstream stream, void** parameters, void**) {
-    const auto chunk = *static_cast<kvferry::cuda::Chunk*>(parameters[0]);
+    const auto chunk = *static_cast<kvferry::cuda::KernelArguments*>(parameters[0]);
     Region* staging = gpu.find(chunk.staging, chunk.end - chunk.begin);
-    if (!function || !staging || threads > 1024 || grid_y * grid_z * threads_y * threads_z != 1 ||
+    if (!function || !staging || grid_y * grid_z * threads_y * threads_z != 1 ||
         chunk.end > kvferry::cuda::CHUNK_BLOCKS * chunk.shard_size)
         return gpu.violation("a kernel's launch is malformed");
+    if (threads > 256) return gpu.violation("a thread block is too large to fit beside a model's");
     gpu.touch(*staging, own(stream), chunk.staging, chunk.end - chunk.begin, chunk.gather);
     gpu.enqueue(stream, "kernel", [=] {
-        gridDim.x = grid, blockDim.x = threads;
         for (blockIdx.x = 0; blockIdx.x < grid; ++blockIdx.x)
             for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) kvferry::cuda::kvferry_move(chunk);
         if (chunk.gather && gpu.held.count("a flipped bit")) *reinterpret_cast<char*>(chunk.staging) ^= 1;
@@ -246,12 +256,15 @@ CUresult cuGetProcAddress(const char* name, void** address, int version, cuuint6
     }
 
 CONTROL(void, set_version, (long version), gpu.version = version)
+CONTROL(void, use_device_addresses, (), gpu.host_addresses_work = false)
 CONTROL(void, add_memory, (uint64_t address, uint64_t size), gpu.regions[address] = {Region::ENGINE, size})
 CONTROL(void, hold, (const char* kind), gpu.held.insert(kind))
+CONTROL(void, hold_after, (const char* kind, long more), gpu.holds_to_come[kind] = more)
 CONTROL(void, release, (const char* kind), gpu.held.erase(kind))
 CONTROL(void, fail, (const char* name, long after), gpu.injections[name] = {after, CUDA_ERROR_OUT_OF_MEMORY})
 CONTROL(void, lose_context, (), gpu.context_error = CUDA_ERROR_ILLEGAL_ADDRESS)
 CONTROL(long, count, (const char* name), return gpu.counts[name])
+CONTROL(void, reset, (const char* name), gpu.counts[name] = 0)
 CONTROL(const char*, violations, (), return gpu.violations.c_str())
 CONTROL(CUstream, open_stream, (), return gpu.open(true))
 CONTROL(void, capture, (CUstream stream, long on), resolve(stream)->capturing = on, gpu.captures += on ? 1 : -1)

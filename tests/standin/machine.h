@@ -33,7 +33,7 @@ struct CUstream_st {
 
 struct CUevent_st {
     Clock clock;
-    bool captured = false, destroyed = false;
+    bool engine = false, captured = false, destroyed = false;
 };
 
 struct Access {
@@ -56,11 +56,14 @@ struct Machine {
     std::map<std::string, long> counts;                           // of calls by name, and of what is alive
     std::map<std::string, std::pair<long, CUresult>> injections;  // by call: how many succeed first; the error
     std::set<std::string> held;
+    std::map<std::string, long> holds_to_come;  // by kind: how many more operations start before it is held
     std::string violations;
     Clock known;  // what the host has seen end
     CUresult context_error = CUDA_SUCCESS;
     int version = 13000, captures = 0;
+    bool host_addresses_work = true;  // attribute 91
     CUstream legacy = nullptr;
+    std::pair<CUstream, long> runs[2];  // for each direction, the stream that last had DMA, and how many bytes in a row
 
     CUresult violation(const std::string& rule) {
         violations += rule + "\n";
@@ -97,6 +100,13 @@ struct Machine {
         accesses.push_back({address, address + size, stream, stream->clock[stream] + 1, write});
     }
 
+    // A copy engine stays with one stream for as long as that has work, so the engine's copies wait for a whole run.
+    void extend_run(CUstream stream, bool to_host, long size) {
+        auto& run = runs[to_host];
+        run = {stream, size + (run.first == stream ? run.second : 0)};
+        counts["longest run of DMA"] = std::max(counts["longest run of DMA"], run.second);
+    }
+
     void enqueue(CUstream stream, std::string kind, std::function<void()> run) {
         stream->queue.push_back({std::move(kind), std::move(run), stream->clock});
         ++stream->clock[stream];
@@ -118,6 +128,7 @@ struct Machine {
             if (stream->queue.empty()) return;
             if (context_error) continue;  // host functions too are dropped
             const Operation operation = stream->queue[0];
+            if (--holds_to_come[operation.kind] == 0) held.insert(operation.kind);
             if (operation.kind == "callback") merge(known, operation.after), lock.unlock();
             operation.run();
             if (!lock) lock.lock();

@@ -4,7 +4,6 @@ import importlib.metadata
 import importlib.util
 import os
 import platform
-import resource
 import shutil
 import socket
 import tempfile
@@ -66,19 +65,22 @@ def _device(config: Config) -> Iterator[Check]:
     try:
         import torch
 
-        from kvferry.device import cuda
+        from kvferry.device.gpu import DRIVER
     except (ImportError, OSError) as error:
         yield Check("torch", "fail", f"cannot be imported: {error}", "pip install --force-reinstall torch")
         return
     yield Check("torch", "ok", str(torch.__version__))
     needed = config.device.kind == "cuda"
+    if torch.version.hip:
+        found = "this torch is built for ROCm, which kvferry does not support"
+        yield Check("Driver", "fail" if needed else "warn", found, "keep the KV on an NVIDIA GPU, or on the CPU")
+        return
     try:
-        gpu = _native.Gpu(cuda.DRIVER, 0)
+        gpu = _native.Gpu(DRIVER, 0)
     except RuntimeError as error:
         found, _, mend = str(error).partition("; ")
         mend = mend or "see that nvidia-smi works, and that CUDA_VISIBLE_DEVICES names a GPU"
         yield Check("Driver", "fail" if needed else "note", found, f"for KV on a GPU, {mend}")
-        yield _locked_memory(config, pinned=False)
         return
     with closing(gpu):
         if torch.cuda.is_available():
@@ -87,7 +89,6 @@ def _device(config: Config) -> Iterator[Check]:
             found = f"GPU 0 is sm_{gpu.architecture()}, but torch cannot use it"
             yield Check("Driver", "fail" if needed else "warn", found, "install a CUDA build of torch for this driver")
         yield _kernel(gpu)
-    yield _locked_memory(config, pinned=True)
 
 
 def _kernel(gpu: _native.Gpu) -> Check:
@@ -98,17 +99,6 @@ def _kernel(gpu: _native.Gpu) -> Check:
     except RuntimeError as error:
         return Check("GPU kernel", "warn", "small fragments will be slow without it", str(error))
     return Check("GPU kernel", "ok", "compiles and loads")
-
-
-def _locked_memory(config: Config, *, pinned: bool) -> Check:
-    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    if limit == resource.RLIM_INFINITY:
-        return Check("Locked memory", "ok", "unlimited")
-    if limit >= config.host.size or not pinned:
-        return Check("Locked memory", "ok", f"{Size(limit)}" + ("" if pinned else "; only ranks on a GPU pin the pool"))
-    found = f"{Size(limit)}, and each rank on a GPU pins host.size, {config.host.size}"
-    mend = "if ranks cannot pin, give the engine ulimit -l unlimited, LimitMEMLOCK=infinity or --ulimit memlock=-1"
-    return Check("Locked memory", "warn", found, mend)
 
 
 def _coordinator(config: Config) -> Check:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from kvferry.client.autostart import note_joined, restart_if_allowed
-from kvferry.errors import NoCoordinator, Refused, TimedOut
+from kvferry.errors import DeviceFailed, NoCoordinator, Refused, TimedOut
 from kvferry.logs import Tagged
 from kvferry.manager.link import RETRY_INTERVAL, Link
 from kvferry.protocol.replica import Replica
@@ -15,6 +15,7 @@ from kvferry.protocol.replica import Replica
 T = TypeVar("T")
 
 _LONGEST_INTERVAL = 0.5  # Between attempts to join a coordinator that refuses.
+_LONGEST_DEVICE_INTERVAL = 30.0  # Each attempt to use a GPU allocates and frees memory, which holds up the engine.
 
 
 class HostLink(NamedTuple):
@@ -51,7 +52,10 @@ def keep_trying(connect: Callable[[], T], replica: Replica, closing: threading.E
             if isinstance(error, NoCoordinator):
                 restart_if_allowed(replica.address)
         except Exception as error:
-            interval = min(2 * interval, _LONGEST_INTERVAL)
+            if isinstance(error, DeviceFailed):
+                interval = min(8 * interval, _LONGEST_DEVICE_INTERVAL)
+            else:
+                interval = min(2 * interval, _LONGEST_INTERVAL)
             if str(error) != reported:
                 log.warning("cannot join yet: %s", reported := str(error))
     return None

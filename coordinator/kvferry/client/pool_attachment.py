@@ -1,14 +1,14 @@
 """A rank's hold on the host pool. It lasts from one coordinator to the next, so nothing is mapped or pinned again."""
 
 import os
-import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 
 from kvferry.device.copy_engine import CopyEngine
 from kvferry.device.host_pool import PoolMapping
 from kvferry.device.layout import Layout
 from kvferry.device.pool_file import PoolFile
+from kvferry.device.shared import SharedResources
 from kvferry.device.shared_pool import SharedPool
 from kvferry.errors import NoCoordinator, Refused, TimedOut
 from kvferry.manager.address import SocketPath
@@ -16,35 +16,19 @@ from kvferry.manager.link import open_wire
 
 _Shape = tuple[int, int, int]  # A process, a pool's id, and how often that pool has been resized.
 
-_mappings: dict[_Shape, tuple[PoolMapping, ExitStack, list[None]]] = {}  # With one item for each worker that uses it.
-_mappings_lock = threading.Lock()
+# The workers of one process share a mapping of each pool, because its page tables are large and slow to fill.
+_mappings: SharedResources[PoolMapping] = SharedResources()
 
 
 def _shape_of(pool: SharedPool) -> _Shape:
-    return os.getpid(), pool.id, pool.resizes  # A forked child inherits the table, but no mapping.
+    return os.getpid(), pool.id, pool.resizes  # A forked child inherits no mapping.
 
 
-@contextmanager
-def _shared_mapping(pool: SharedPool) -> Iterator[PoolMapping]:
-    """The workers of one process share a mapping of each pool, because its page tables are large and slow to fill."""
-    shape = _shape_of(pool)
-    with _mappings_lock:
-        if shape not in _mappings:
-            with ExitStack() as stack:
-                own = stack.enter_context(closing(pool.duplicate()))
-                mapping = stack.enter_context(closing(PoolMapping(own.pool_fd, own.size, lambda: own.reserved)))
-                mapping.populate()
-                _mappings[shape] = mapping, stack.pop_all(), []
-        mapping, stack, users = _mappings[shape]
-        users.append(None)
-    try:
-        yield mapping
-    finally:
-        with _mappings_lock:
-            users.pop()
-            if not users:
-                del _mappings[shape]
-                stack.close()
+def _map(pool: SharedPool, stack: ExitStack) -> PoolMapping:
+    own = stack.enter_context(closing(pool.duplicate()))
+    mapping = stack.enter_context(closing(PoolMapping(own.pool_fd, own.size, lambda: own.reserved)))
+    mapping.populate()
+    return mapping
 
 
 class PoolAttachment:
@@ -69,7 +53,7 @@ class PoolAttachment:
                 self.close()
                 self._socket, self._pool_file, self.pool = socket, PoolFile(socket), pool
                 stack.callback(self._pool_file.let_go)
-                mapping = stack.enter_context(_shared_mapping(pool))
+                mapping = stack.enter_context(_mappings.use(_shape_of(pool), partial(_map, pool)))
                 engine = CopyEngine(self._layout, mapping, self._shard_offset, lambda *_: None)
                 self.copy_engine = stack.enter_context(closing(engine))
                 self._shape, self._stack = _shape_of(pool), stack.pop_all()

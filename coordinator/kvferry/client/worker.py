@@ -113,6 +113,14 @@ class Worker:
         self._service = None
         self._attachment.close()
 
+    def wait_until_pinned(self, timeout: float = 120.0) -> bool:
+        """On a GPU, wait until the whole pool is pinned. Pinning slows an engine's kernels, so call it before serving.
+
+        Returns False if the time runs out, if the pool cannot be pinned, or if the worker has not joined.
+        """
+        service = self._service
+        return service is not None and service.copy_engine.wait_until_pinned(timeout)
+
     def release(self) -> None:
         """Close, and let go of the tensors so that their memory can be freed. What was stored stays cached."""
         self.close()

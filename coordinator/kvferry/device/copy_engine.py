@@ -24,10 +24,10 @@ from kvferry.device.stream import Backend, Stream
 from kvferry.logs import Tagged
 from kvferry.protocol.messages import ID_SIZE
 
-# A stream is given a few pieces at a time: few enough that a cancelled transfer stops soon, and enough that the stream
-# never waits for Python.
+# A stream is given a limited amount at a time: little enough that a cancelled transfer stops soon, and enough that the
+# stream never waits for Python.
 _PIECE_SIZE = 64 << 20
-_PIECES_IN_FLIGHT = 4
+_IN_FLIGHT = 4 * _PIECE_SIZE
 
 # Loads of different lengths get different lanes, so a long one never holds up a short one.
 _LOAD_LANE_LIMITS = (8 << 20, 128 << 20)
@@ -37,13 +37,25 @@ _STORE_LANE = len(_LOAD_LANE_LIMITS) + 1
 class _Piece(msgspec.Struct, array_like=True):
     task: int
     lane: int
+    size: int
     last: bool
 
 
 @dataclass(slots=True)
 class _Lane:
     stream: Stream
-    free_slots: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_PIECES_IN_FLIGHT))
+    in_flight: int = 0  # The bytes that the stream has been given and has not finished.
+    changed: threading.Condition = field(default_factory=threading.Condition)
+
+    def begin_piece(self, size: int) -> None:
+        with self.changed:
+            self.changed.wait_for(lambda: self.in_flight < _IN_FLIGHT)
+            self.in_flight += size
+
+    def end_piece(self, size: int) -> None:
+        with self.changed:
+            self.in_flight -= size
+            self.changed.notify()
 
 
 def open_backend(layout: Layout, memory: Memory, pool: PoolMapping) -> Backend:
@@ -95,6 +107,9 @@ class CopyEngine:
             self._enqueue_pieces, task, lane, blocks, pages, self._backend.record_fence(), affinity_key=lane
         )
 
+    def wait_until_pinned(self, timeout: float) -> bool:
+        return self._backend.wait_until_pinned(timeout)
+
     def cancel(self, task: int) -> None:
         """Stop the task as soon as possible, if it is unfinished. It is reported as failed."""
         with self._changed:
@@ -122,12 +137,13 @@ class CopyEngine:
             self._still_ok = dict.fromkeys(self._still_ok, False)
 
     def _enqueue_pieces(self, task: int, number: int, blocks: bytes, pages: bytes, after: ComputeFence | None) -> None:
-        lane = self._lanes[number]
-        step = max(_PIECE_SIZE // self._layout.geometry.shard_size, 1) * ID_SIZE
+        lane, shard_size = self._lanes[number], self._layout.geometry.shard_size
+        step = max(_PIECE_SIZE // shard_size, 1) * ID_SIZE
         start, last = 0, False
         while not last:
-            lane.free_slots.acquire()
             piece = slice(start, start := start + step)
+            size = len(blocks[piece]) // ID_SIZE * shard_size
+            lane.begin_piece(size)
             try:
                 if self._still_ok[task]:
                     to_host = number == _STORE_LANE
@@ -138,7 +154,7 @@ class CopyEngine:
                 self.log.exception("a copy of task %d failed", task)
                 self.cancel(task)
             last = start >= len(blocks) or not self._still_ok[task]
-            self._dispatcher.submit_callback_to_stream(lane.stream, "piece", _Piece(task, number, last))
+            self._dispatcher.submit_callback_to_stream(lane.stream, "piece", _Piece(task, number, size, last))
 
     def _piece_failed(self, piece: _Piece) -> None:
         if self._still_ok[piece.task]:
@@ -152,4 +168,4 @@ class CopyEngine:
             with self._changed:
                 del self._still_ok[piece.task]
                 self._changed.notify_all()
-        self._lanes[piece.lane].free_slots.release()
+        self._lanes[piece.lane].end_piece(piece.size)

@@ -19,6 +19,9 @@ class CpuBackend:
     def record_fence(self) -> None:
         return None
 
+    def wait_until_pinned(self, timeout: float) -> bool:
+        return True
+
     def failure(self) -> str:
         return "the stream is closed"
 

@@ -64,6 +64,8 @@ class Layout:
         self.tensors = list(tensors)
         self.device = tensors[0].device
         if self.device.type == "cuda":
+            if torch.version.hip:
+                raise ValueError("this torch is built for ROCm, and kvferry supports only NVIDIA's GPUs and CPUs")
             follow_current_stream(self.device.index)  # here, on the engine's thread
         self.fragments: list[Fragment] = []
         layers = [_Layer(one, block_dim % one.dim(), split.dim % one.dim() if split else None) for one in tensors]

@@ -50,6 +50,11 @@ class PinnedPool:
             if self._failure:
                 raise RuntimeError(self._failure)
 
+    def wait_for_all(self, timeout: float) -> bool:
+        """Whether the whole pool is pinned, after waiting for that for at most `timeout`."""
+        self._thread.join(timeout)
+        return len(self._pinned) == self._count
+
     def close(self) -> None:
         """Unpin the pool. The caller must have stopped every copy."""
         self._fail_waiters("the pool is closed")
@@ -82,7 +87,7 @@ class PinnedPool:
         except RuntimeError as error:
             raise RuntimeError(
                 f"cannot pin more than {Size(len(self._pinned) * PIN_SIZE)} of the host pool's "
-                f"{Size(self._pool.size)}: {error}; lower host.size, or raise the limit on locked memory"
+                f"{Size(self._pool.size)}: {error}; lower host.size"
             ) from None
         with self._changed:
             self._pinned.add(piece)

@@ -1,57 +1,52 @@
-"""The start-up trial: checks and times each way of copying on a GPU, on scratch memory shaped like the real blocks."""
+"""The start-up trial: checks a way of copying on a GPU, on scratch memory that is shaped like the real blocks."""
 
 import logging
 import mmap
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack, closing
-from typing import NamedTuple
 
 import numpy as np
 
-from kvferry._native import Completions, Copy, CudaStream, Gpu, Memory
+from kvferry._native import Completions, Copy, Memory
+from kvferry.device.gpu import SharedGpu
 from kvferry.device.layout import Fragment
+from kvferry.device.methods import PLAIN, Method
 
 log = logging.getLogger(__name__)
 
-BUFFER_SIZE = 8 << 20  # about 150 µs of a PCIe 5 link, which hides a kernel's launch
-_SCRATCH_SIZE = 6 * BUFFER_SIZE  # enough for both buffers to be in use most of the time
-_MAX_SPANS = 8192  # keeps the slowest method's trial short
+_SCRATCH_SIZE = 10 << 20  # more than one piece of DMA
+_MAX_SPANS = 4096  # keeps the slowest method's trial short
 _ALIGNMENT = 256
-_TIMINGS = 3
-_KERNEL_PENALTY = 1.05  # the kernel takes multiprocessors from the model, so it has to win clearly
 
-
-class Method(NamedTuple):
-    staged: bool  # through the kernel and the staging buffers, or straight between blocks and pool
-    batched: bool  # many DMAs in one driver call
-
-    def __str__(self) -> str:
-        return f"{'staged' if self.staged else 'direct'}{' batched' if self.batched else ''} DMA"
-
-
-PLAIN = Method(staged=False, batched=False)
+_passed: set[Hashable] = set()  # A process tries each method once for each GPU and shape.
 
 
 class WrongBytes(RuntimeError):
     """A copy reported success but changed the data."""
 
 
-def choose_methods(gpu: Gpu, fragments: Sequence[Fragment], methods: Sequence[Method]) -> dict[bool, Method]:
-    """The fastest method for stores (True) and for loads (False). Raises `WrongBytes` if any corrupts a pattern."""
-    costs: dict[bool, dict[Method, float]] = {False: {}, True: {}}
-    with ExitStack() as stack:
-        scratch = _Scratch(stack, gpu, fragments, any(method.staged for method in methods))
-        for method in methods:
-            try:
-                seconds = {to_host: scratch.check_and_time(method, to_host) for to_host in costs}
-            except RuntimeError as error:
-                if method == PLAIN or isinstance(error, WrongBytes):
-                    raise
-                log.warning("doing without %s, which this driver refuses: %s", method, error)
-                continue
-            for to_host, cost in costs.items():
-                cost[method] = seconds[to_host] * (_KERNEL_PENALTY if method.staged else 1)
-    return {to_host: min(cost, key=cost.__getitem__) for to_host, cost in costs.items()}
+def first_that_works(gpu: SharedGpu, fragments: Sequence[Fragment], methods: Sequence[Method]) -> Method:
+    """The first method that the driver accepts. Raises `WrongBytes` if one corrupts a pattern."""
+    for method in methods[:-1]:
+        try:
+            return _check(gpu, fragments, method)
+        except WrongBytes:
+            raise
+        except RuntimeError as error:
+            log.warning("doing without the copy method %s, so transfers may be slower: %s", method, error)
+    return _check(gpu, fragments, methods[-1])
+
+
+def _check(gpu: SharedGpu, fragments: Sequence[Fragment], method: Method) -> Method:
+    scratch_fragments, blocks = _scratch_layout(fragments)
+    trial = gpu.name, method, *scratch_fragments
+    if trial not in _passed:
+        with ExitStack() as stack:
+            scratch = _Scratch(stack, gpu, scratch_fragments, blocks)
+            scratch.check(method, to_host=False)
+            scratch.check(method, to_host=True)
+        _passed.add(trial)
+    return method
 
 
 def _scratch_layout(fragments: Sequence[Fragment]) -> tuple[list[Fragment], int]:
@@ -77,10 +72,9 @@ def _scratch_layout(fragments: Sequence[Fragment]) -> tuple[list[Fragment], int]
 class _Scratch:
     """Blocks on the device, and two sets of pages for them on the host: one to load from and one to store to."""
 
-    def __init__(self, stack: ExitStack, gpu: Gpu, fragments: Sequence[Fragment], staged: bool) -> None:
-        self._gpu, self._completions = gpu, Completions()
-        scratch_fragments, blocks = _scratch_layout(fragments)
-        shard_size = sum(fragment.size for fragment in scratch_fragments)
+    def __init__(self, stack: ExitStack, gpu: SharedGpu, fragments: Sequence[Fragment], blocks: int) -> None:
+        self._gpu = gpu
+        shard_size = sum(fragment.size for fragment in fragments)
         self._size = blocks * shard_size
         host = np.frombuffer(mmap.mmap(-1, 2 * self._size), np.uint8)
         self._sent, self._received = host.reshape(2, -1)
@@ -89,34 +83,34 @@ class _Scratch:
         self._blocks = rng.permutation(blocks).astype(np.int64).tobytes()
         self._pages = (rng.permutation(blocks).astype(np.int64) * shard_size).tobytes()
 
-        gpu.pin(host.ctypes.data, host.size)
-        stack.callback(lambda: gpu.unpin(host.ctypes.data))
-        last = scratch_fragments[-1]
-        base = gpu.allocate(last.address + last.rows * last.row_stride)
-        stack.callback(gpu.free, base)
-        placed = [fragment._replace(address=base + fragment.address) for fragment in scratch_fragments]
+        gpu.native.pin(host.ctypes.data, host.size)
+        stack.callback(lambda: gpu.native.unpin(host.ctypes.data))
+        last = fragments[-1]
+        base = gpu.native.allocate(last.address + last.rows * last.row_stride)
+        stack.callback(gpu.native.free, base)
+        placed = [fragment._replace(address=base + fragment.address) for fragment in fragments]
         self._memory = Memory(placed, 1, blocks, host.ctypes.data, host.size)
-        self._stream = stack.enter_context(closing(CudaStream(gpu, self._memory, host.size, BUFFER_SIZE * staged)))
 
-    def check_and_time(self, method: Method, to_host: bool) -> float:
-        """Check one direction of `method` and return its best time.
+    def check(self, method: Method, to_host: bool) -> None:
+        """Check one direction of `method`.
 
         The other direction is plain DMA, because a method that misplaces bytes both ways would hide it.
         """
-        self._sent += 1  # so that nothing left by an earlier trial can pass
+        self._sent += 1  # so that nothing left by an earlier check can pass
         self._copy(PLAIN if to_host else method, to_host=False)
         self._copy(method if to_host else PLAIN, to_host=True)
         if wrong := np.count_nonzero(self._sent != self._received):
             raise WrongBytes(
-                f"{method} changed {wrong:,} of {self._size:,} bytes in a test {'store' if to_host else 'load'}, so "
-                "this worker will not serve; check the GPU, its driver, and the host's IOMMU settings"
+                f"the copy method {method} changed {wrong:,} of {self._size:,} bytes in a test "
+                f"{'store' if to_host else 'load'}, so this worker will not serve; check the GPU, its driver, and the "
+                "host's IOMMU settings"
             )
-        return min(self._copy(method, to_host) for _ in range(_TIMINGS))
 
-    def _copy(self, method: Method, to_host: bool) -> float:
-        self._stream.copy(Copy(self._memory, self._blocks, self._pages, self._size * to_host, to_host), *method)
-        self._stream.launch(self._completions, "trial", b"")
-        [(_, _, failed)] = self._completions.take()
+    def _copy(self, method: Method, to_host: bool) -> None:
+        completions = Completions()
+        with closing(self._gpu.open_stream(self._memory, 2 * self._size, method, to_host)) as stream:
+            stream.copy(Copy(self._memory, self._blocks, self._pages, self._size * to_host, to_host))
+            stream.launch(completions, "trial", b"")
+            [(_, _, failed)] = completions.take()
         if failed:
-            raise RuntimeError(self._gpu.failure())
-        return self._stream.seconds()  # timed natively, because a busy engine holds the GIL for longer than this takes
+            raise RuntimeError(self._gpu.native.failure())

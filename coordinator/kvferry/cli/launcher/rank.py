@@ -10,7 +10,7 @@ from kvferry.cli.launcher.commands import RankCommand, RankSpec
 from kvferry.cli.launcher.synthetic import SyntheticKv
 from kvferry.cli.launcher.workload import device_blocks
 from kvferry.config import Config
-from kvferry.device.cuda import cpus_near_gpu
+from kvferry.device.gpu import cpus_near_gpu
 from kvferry.errors import ConfigError
 from kvferry.manager.child import Parent
 from kvferry.units import Size
