@@ -28,6 +28,14 @@ SERVER_TOOLS = Path(__file__).parent.parent / "tests/sglang_server"
 TIMES = "WEIGHT_CHECK_TIMES"  # names the file to which each process appends what it has measured
 
 
+def make_model():
+    """One with the shape of SmolLM2-135M."""
+    torch.manual_seed(0)
+    layers = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+    shape = LlamaConfig(vocab_size=49152, num_hidden_layers=30, tie_word_embeddings=True, eos_token_id=None, **layers)
+    return LlamaForCausalLM(shape).eval()
+
+
 def measure(owner, name):
     function = getattr(owner, name)
 
@@ -116,15 +124,12 @@ def main():
     parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--new-tokens", type=int, default=64)
     options = parser.parse_args()
-    torch.manual_seed(0)
-    layers = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
-    shape = LlamaConfig(vocab_size=49152, num_hidden_layers=30, tie_word_embeddings=True, eos_token_id=None, **layers)
     with tempfile.TemporaryDirectory() as name:
         os.environ[TIMES] = f"{name}/times"
         config = kvferry.Config.load(None, {"host.size": "512MiB", "coordinator.address": f"{name}/c.sock"})
         with kvferry.Coordinator(config):
             run = run_sglang if options.engine == "sglang" else run_transformers
-            run(LlamaForCausalLM(shape).eval(), config, Path(name), options)
+            run(make_model(), config, Path(name), options)
 
 
 if TIMES in os.environ:  # This is one of the SGLang server's processes.

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from kvferry import ConfigError
+from kvferry.engines.common.public_settings import public_settings
 from kvferry.engines.common.releases import Releases
 from kvferry.engines.common.settings import flatten_settings, settings_digest
 
@@ -34,6 +35,28 @@ def test_different_values_have_different_digests():
     values = [None, "None", 1, "1", 1.0, True, [], {}, [1, 2], [2, 1], {1: 0}, {"1": 0}, {"a.b": 1}, {"a": {"b": 1}}]
     values += [{1}, {2}, kind.A, kind.B, torch.half, torch.ones(2), torch.zeros(2), SimpleNamespace(a=1), min, max]
     assert len({settings_digest({"value": value}) for value in values}) == len(values)
+
+
+def test_status_is_shown_plain_values_and_only_digests_of_those_that_may_be_secrets():
+    def shown(secret):
+        section = Section(extra={"anything": secret})
+        hidden = {"api_key": secret, "environment": {"X": secret}, "source": f"s3://me:{secret}@x", "tags": [secret]}
+        return public_settings(flatten_settings({"server": section, "keyed": {f"{secret}!": 1}, **hidden}))
+
+    first, second = shown("hunter2"), shown("hunter3")
+    assert (first["server.port"], first["server.log_level"]) == ("80", "'info'")
+    assert "hunter" not in repr(first)
+    differing = {name for name in first if first[name] != second[name]}
+    assert differing == {"server.extra.anything", "api_key", "environment.X", "source", "tags", "keyed"}
+
+
+def test_a_config_with_too_many_settings_for_status_is_shown_in_less_detail():
+    def shown(last):
+        labels = {f"label_{number}": number for number in range(5000)} | {"last": last}
+        return public_settings(flatten_settings({"config": {"layers": 2, "labels": labels}}))
+
+    assert shown(0).keys() == {"config", "config.layers", "config.labels"}
+    assert shown(0)["config.labels"] != shown(1)["config.labels"]
 
 
 def test_a_value_that_holds_itself_ends():

@@ -10,7 +10,7 @@ import threading
 import time
 from importlib.util import find_spec
 from types import SimpleNamespace
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import pytest
 import torch
@@ -250,11 +250,11 @@ def test_every_ignored_name_is_one_of_sglangs_settings(server):
     assert [name for name in _IGNORED if name.startswith("args.") and not fnmatch.filter(names, name)] == []
 
 
-def test_quantized_pages_are_shared_only_within_a_gpu_generation(attach, monkeypatch):
+def test_quantized_pages_are_shared_only_within_a_gpu_generation(attach):
     def on(capability, dtype):
-        cuda = SimpleNamespace(is_available=lambda: True, get_device_capability=lambda: capability)
-        monkeypatch.setattr("kvferry.engines.sglang.settings.torch", SimpleNamespace(cuda=cuda))
-        return attach(mha(dtype=dtype))
+        pool = mha(dtype=dtype)
+        with patch.multiple(torch.cuda, is_available=lambda: True, get_device_capability=lambda: capability):
+            return attach(pool)
 
     store(on((10, 0), torch.uint8)), store(on((10, 0), torch.bfloat16))
     assert [on(capability, torch.uint8).batch_exists(hashes(3)) for capability in ((10, 0), (12, 0))] == [3, 0]

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import kvferry
-from support import at_rest, eventually, gone
+from support import at_rest, cli, eventually, gone
 
 transformers = pytest.importorskip("transformers", reason="run launch/setup transformers")
 from kvferry.engines.transformers import PrefixCache, staging  # noqa: E402
@@ -396,9 +396,38 @@ def test_a_fault_between_lookup_and_load_costs_only_the_hit(cache, model, coordi
         return cache._staging.cache.load(*arguments)
 
     monkeypatch.setattr(cache._staging.cache, "load", load)
-    assert reused(cache, model) == 0
+    assert (reused(cache, model), cache.faulted_calls) == (0, 1)
     coordinator.start()
     assert eventually(lambda: reused(cache, model)) == HIT
+
+
+def test_calls_miss_and_are_counted_until_a_coordinator_is_there(model, stack, start):
+    cache = stack.enter_context(PrefixCache(model, kvferry.Config.load(None, {"coordinator.autostart": False})))
+    assert [reused(cache, model) for _ in range(2)] == [0, 0]
+    assert (cache.connected, cache.faulted_calls) == (False, 2)
+    start()
+    eventually(lambda: cache.connected)
+    assert [reused(cache, model) for _ in range(2)] == [0, HIT]
+    assert cache.faulted_calls == 2
+
+
+def test_it_restarts_the_coordinator_that_it_started_and_keeps_its_hits(model, stack, folder, monkeypatch):
+    monkeypatch.setenv("KVFERRY_ADDRESS", address := str(folder / "from-the-environment.sock"))
+    stack.callback(cli, "stop")
+    cache = stack.enter_context(PrefixCache(model, kvferry.Config.load(None, {"host.size": "8MiB"})))
+    assert reused(cache, model) == 0
+    os.kill(first := kvferry.Admin(address).status().pid, signal.SIGKILL)
+    eventually(lambda: gone(first) and cli("status").returncode == 0 and cache.connected)
+    assert reused(cache, model) == HIT
+
+
+def test_status_names_the_setting_that_differs(cache, attach, coordinator):
+    other = make()
+    other.model.layers[1].self_attn.scaling *= 2
+    assert reused(attach(other), other, cache_salt="hunter2") == 0
+    (difference,) = eventually(lambda: coordinator.status().not_sharing)
+    assert difference.settings.keys() == {"modules.scaling"}
+    assert "hunter2" not in repr(coordinator.status())
 
 
 def test_threads_share_one_model(cache, model):

@@ -152,6 +152,18 @@ def test_an_announced_update_ends_sharing_only_if_some_weights_cannot_be_read():
     assert len(set(map(identity, trackers))) == 3
 
 
+def test_weights_that_were_unreadable_only_during_a_reload_are_known_by_their_files_again():
+    """vLLM moves each layer to the meta device until its new weights arrive."""
+    tracker = track(model := make_model())
+    loaded, weight = identity(tracker), model[0].weight
+    model[0].weight = torch.nn.Parameter(weight.to("meta"))
+    assert tracker.check(after_update=True)
+    assert identity(tracker) != loaded
+    model[0].weight = weight
+    assert tracker.check(after_update=True)
+    assert identity(tracker) == loaded
+
+
 def test_subclasses_and_wrappers_are_read():
     from torch.testing._internal.two_tensor import TwoTensor
 

@@ -55,6 +55,7 @@ def test_what_the_pool_evicts_comes_back_from_disk_and_after_an_orderly_stop(lif
         assert [engine.store(engine.keys(number, 20)) for number in range(10)] == [20] * 10
         assert engine.client.lookup(engine.keys(0, 21)) == engine.load(engine.keys(0, 21)) == 20
         assert counter(engine, "disk_hit_blocks") > 0
+        assert engine.client.lookup_each(engine.keys(1, 21)) == [True] * 20 + [False]
         engine.store(engine.keys(10, 20))
     with life(model=model) as engine:
         assert [engine.load(engine.keys(number, 20)) for number in range(11)] == [20] * 11

@@ -65,6 +65,14 @@ def clear_while_stopped(server, host):
     return engine, keys
 
 
+def test_scattered_blocks_are_found_on_the_server_too(server, host):
+    first, second = host(server.url), host(server.url)
+    keys = first.keys(1, 10)
+    assert [first.store(keys[2:5]), first.store(keys[9:]), second.store(keys[6:7])] == [3, 1, 1]
+    first.coordinator.flush()
+    assert second.client.lookup_each(keys) == [block in (2, 3, 4, 6, 9) for block in range(10)]
+
+
 def test_two_hosts_share_a_prefix_even_one_larger_than_the_pool(server, host):
     first, second = host(server.url), host(server.url.replace("redis", "valkey"), {"host.size": 7 * PAGE})
     share(first, 1)

@@ -18,6 +18,15 @@ def test_status_names_the_setting_that_keeps_two_servers_apart(coordinator, stac
     assert "kv_cache_dtype is auto in the first, and fp8\\x1b[2J in the second" in shown
 
 
+def test_only_the_same_parts_of_two_servers_are_compared(coordinator, stack):
+    for server, dtype in ("a", "auto"), ("b", "fp8"):
+        for part in "attention", "states":
+            engine = Engine(stack, coordinator.address, name=f"{server} {part}")
+            engine.client.set_identity({"layers": part, "dtype": dtype}, part=part)
+    expected = [{"dtype": ("auto", "fp8")}] * 2
+    eventually(lambda: [one.settings for one in coordinator.status().not_sharing] == expected)
+
+
 def test_a_block_size_is_named_and_other_models_are_not_compared(coordinator, stack):
     Engine(stack, coordinator.address)
     Engine(stack, coordinator.address, model=replace(SMALL, block_tokens=8), dp_rank=1)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import requests
+from prometheus_client.parser import text_string_to_metric_families
 
 SERVE = Path(__file__).with_name("serve.py")
 PAGE = 16
@@ -37,7 +38,8 @@ ARGUMENTS = f"""
 
 def extra_config(address):
     names = {"backend_name": "kvferry", "module_path": "kvferry.engines.sglang", "class_name": "KVFerryStorage"}
-    return json.dumps(names | {"interface_v1": 1, "prefetch_threshold": PAGE, "coordinator": {"address": address}})
+    coordinator = {"address": address, "autostart": False}
+    return json.dumps(names | {"interface_v1": 1, "prefetch_threshold": PAGE, "coordinator": coordinator})
 
 
 class Reply(NamedTuple):
@@ -94,6 +96,10 @@ class Server:
         sampling = {"temperature": 0, "max_new_tokens": count, "ignore_eos": True}
         reply = self.call("generate", input_ids=prompt, sampling_params=sampling, **options).json()
         return Reply(reply["output_ids"], reply["meta_info"]["cached_tokens"])
+
+    def metric(self, name):
+        families = text_string_to_metric_families(self.call("metrics", "GET").text)
+        return sum(sample.value for family in families for sample in family.samples if sample.name == name)
 
     def flush(self):
         """Wait until SGLang has stored what it is going to, then empty its own cache."""

@@ -5,8 +5,10 @@ The classes run in order, each with one server, and all share one coordinator.
 
 import base64
 import copy
+import os
 import pickle
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from servers import Server
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import kvferry
+from support import eventually
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -84,7 +87,7 @@ class TestOneServer:
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, home, coordinator):
-        with Server(home / "first", home / "first.log", coordinator.address) as started:
+        with Server(home / "first", home / "first.log", coordinator.address, ["--enable-metrics"]) as started:
             yield started
 
     def test_a_prompt_hits_after_a_flush(self, server):
@@ -110,6 +113,17 @@ class TestOneServer:
         assert reused(server, FIRST, 1) == HIT
         (home / "empty").mkdir()
         server.call("update_weights_from_disk", model_path=str(home / "empty"), succeeds=False)
+        assert reused(server, FIRST, 1) == HIT
+
+    def test_it_serves_while_its_coordinator_is_dead_and_keeps_its_hits_for_the_next(self, server, coordinator):
+        assert server.metric("sglang:kvferry_connected") == 1
+        os.kill(coordinator.pid, signal.SIGKILL)
+        eventually(lambda: not server.metric("sglang:kvferry_connected"))
+        assert reused(server, FIRST, 1) == 0
+        assert server.metric("sglang:kvferry_faulted_requests_total") >= 1
+        coordinator.start()
+        eventually(lambda: any(rank.state == "alive" for one in coordinator.status().replicas for rank in one.ranks))
+        eventually(lambda: server.metric("sglang:kvferry_connected"))
         assert reused(server, FIRST, 1) == HIT
 
     def test_detaching_and_attaching_keeps_the_hits(self, server, coordinator):

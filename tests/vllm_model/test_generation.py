@@ -82,15 +82,11 @@ def test_tokens_are_the_same_after_a_hit_a_restart_a_read_from_disk_and_a_kill(f
         eventually(lambda: at_rest(kvferry.Admin().status()))
         eventually(lambda: server.metric("vllm:kvferry_loads_total") == 2)
 
+    stop_coordinator()
+    coordinator = start(settings)  # its pool is empty, because no worker is left to keep the last one
     with Server(*arguments) as server, ThreadPoolExecutor() as threads:  # joins it
         assert server.generate(PROMPT) == hit
-        server.forget()
-
-        groups = len(kvferry.Admin().status().replicas)
-        stop_coordinator()
-        coordinator = start(settings)  # its pool is empty
-        eventually(lambda: has_joined(coordinator, groups))
-        assert server.generate(PROMPT) == hit
+        assert coordinator.status().counters["disk_read_bytes"]
         server.forget()
 
         spoil_the_pool(coordinator)  # the control
@@ -105,11 +101,6 @@ def test_tokens_are_the_same_after_a_hit_a_restart_a_read_from_disk_and_a_kill(f
         os.kill(coordinator.pid, signal.SIGKILL)
         assert answer.result().tokens == hit.tokens
         eventually(lambda: server.metric("vllm:kvferry_failed_loads_total") == 1)
-
-
-def has_joined(coordinator, groups):
-    replicas = coordinator.status().replicas
-    return len(replicas) == groups and all(rank.state == "alive" for one in replicas for rank in one.ranks)
 
 
 HYBRIDS = {

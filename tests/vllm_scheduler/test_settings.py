@@ -2,13 +2,17 @@
 
 from dataclasses import dataclass
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
+import torch
 from driver import carrying, hits, image, prompt, setting
 from layers import FP8, FULL
 from ranks import Model
 from vllm.config import CacheConfig, MultiModalConfig, VllmConfig
 from vllm.renderers.base import BaseRenderer
+
+from kvferry.engines.common.settings import device_generation
 
 PROMPT = prompt(1, 100)
 SHORTER = setting("model_config.max_model_len", 256)
@@ -20,6 +24,7 @@ CHANGES_KV = {
     "dtype": {"layers": (FULL, FULL)},
     "override": {"adjust": setting("model_config.hf_config.rms_norm_eps", 1.0)},
     "unknown override": {"adjust": setting("model_config.hf_config.loop_count", 2)},
+    "an encoder's override": {"adjust": setting("model_config.hf_config.visual_tokenizer_config", {"tau": 2})},
     "quantization": {"adjust": setting("model_config.quantization", "fp8")},
     "a plugin's option": {"adjust": setting("additional_config", {"kv_rounding": "down"})},
     "indexer dtype": {"adjust": setting("attention_config.indexer_kv_dtype", "mxfp4")},
@@ -32,6 +37,7 @@ LEAVES_KV = {
     "prefix caching off": {"enable_prefix_caching": False},
     "role": {"role": "kv_consumer"},
     "seed": {"adjust": setting("model_config.seed", 7)},
+    "tokenizer": {"adjust": setting("model_config.tokenizer_revision", "v2")},
     "sleep mode": {"adjust": setting("model_config.enable_sleep_mode", True)},
     "served name": {"adjust": setting("model_config.served_model_name", "chat")},
 }
@@ -46,6 +52,21 @@ def test_a_setting_that_changes_the_kv_is_a_miss(vllm, other):
 @pytest.mark.parametrize("other", LEAVES_KV.values(), ids=LEAVES_KV)
 def test_a_setting_that_leaves_the_kv_as_it_is_costs_no_hit(vllm, other):
     assert [vllm(**settings).generate(PROMPT).hit for settings in ({}, other)] == [0, 96]
+
+
+@pytest.mark.parametrize(("layer", "hit"), [(FP8, 0), (FULL, 96)], ids=["quantized", "plain"])
+def test_quantized_kv_is_shared_only_within_a_gpu_generation(vllm, monkeypatch, layer, hit):
+    """FlashInfer swizzles NVFP4's scales on SM100, and not on SM120."""
+
+    def on(capability):
+        def generation(dtype):
+            with patch.multiple(torch.cuda, is_available=lambda: True, get_device_capability=lambda: capability):
+                return device_generation(dtype)
+
+        monkeypatch.setattr("kvferry.engines.vllm.worker.device_generation", generation)
+        return vllm((layer, layer)).generate(PROMPT).hit
+
+    assert [on(capability) for capability in ((10, 0), (12, 0), (10, 0))] == [0, hit, 96]
 
 
 def test_a_setting_that_kvferry_has_never_heard_of_is_a_miss(vllm):
@@ -95,7 +116,7 @@ def test_max_model_len_counts_for_a_model_that_may_depend_on_it(vllm, monkeypatc
 
 
 def test_a_drafter_that_reads_ahead_shares_a_block_only_if_the_next_token_is_the_same(vllm, monkeypatch):
-    monkeypatch.setattr("kvferry.engines.vllm.scheduler.unhashed_lookahead_tokens", lambda config: 1)
+    monkeypatch.setattr("kvferry.engines.vllm.hashes.unhashed_lookahead_tokens", lambda config: 1)
     vllm().generate(PROMPT)
     assert [vllm().generate([*PROMPT[:shared], 999, 999]).hit for shared in (64, 65)] == [48, 64]
 

@@ -13,6 +13,7 @@ from layers import FULL, HAS_LAYER_CONFIGS, PAGE, STATE, attention
 from prometheus_client import REGISTRY
 from transformers import HrmTextConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorProm
+from vllm.v1.engine.core import EngineCoreProc
 from vllm.v1.engine.utils import _apply_dp_identity_suffix
 
 import kvferry
@@ -103,6 +104,15 @@ def test_an_engine_leaves_the_start_method_of_multiprocessing_open(coordinator, 
     multiprocessing.set_start_method(None, force=True)
     Vllm(stack, checkpoint).generate(prompt(1, 100))
     assert multiprocessing.get_start_method(allow_none=True) is None
+
+
+def test_the_engines_methods_can_still_be_called_from_the_api_server(vllm):
+    core = vllm().core
+    for method, arguments in (
+        (core.collective_rpc, ("reload_weights", None, (), None)),
+        (core.reset_prefix_cache, (0, 0)),
+    ):
+        assert method(*EngineCoreProc._convert_msgspec_args(method, arguments))
 
 
 def test_the_replicas_that_ray_names_start_and_share(vllm):

@@ -4,12 +4,13 @@ import os
 import shutil
 import threading
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from driver import KVFERRY, Vllm, carrying, hits, image, prompt, setting, write_checkpoint
 from layers import FULL, STATE
-from ranks import Model
+from ranks import Model, Worker
 from vllm.config import DeviceConfig, KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 
@@ -301,23 +302,98 @@ def test_a_reset_of_running_requests_recomputes_them_with_the_new_weights(vllm):
     assert engine.generate(result.tokens).hit == 128
 
 
-@pytest.mark.parametrize("hidden", ["experts that move", "packed weights"])
-def test_a_reload_counts_as_a_change_if_some_weights_cannot_be_watched(vllm, monkeypatch, hidden):
-    moving, build = hidden == "experts that move", Model.__init__
+# Weights that a worker cannot watch
 
-    def build_with_more(model, folder):
+HIDING = {
+    "experts that move": setting("parallel_config.enable_eplb", True),
+    "offloaded layers": setting("offload_config.prefetch.offload_group_size", 2),
+    "other replicas' experts": setting("parallel_config.data_parallel_size", 2),
+}
+each_way_of_hiding = pytest.mark.parametrize("hide", HIDING.values(), ids=HIDING)
+
+
+def add_experts(monkeypatch, count):
+    build = Model.__init__
+
+    def build_with_experts(model, folder):
         build(model, folder)
-        experts = torch.nn.ParameterDict({"weight": torch.arange(8.0 if moving else 0.0)})
-        model.mlp = torch.nn.ModuleDict({"experts": experts})
+        experts = torch.nn.ParameterDict({"weight": torch.arange(float(count))})
+        model.layers = torch.nn.ModuleList([torch.nn.ModuleDict({"experts": experts})])
 
-    monkeypatch.setattr(Model, "__init__", build_with_more)
-    engine = vllm(adjust=setting("parallel_config.enable_eplb", moving))
+    monkeypatch.setattr(Model, "__init__", build_with_experts)
+
+
+@pytest.mark.parametrize("hiding", ["experts that move", "offloaded layers"])
+def test_weights_that_vllm_moves_about_are_no_change(vllm, monkeypatch, hiding):
+    add_experts(monkeypatch, 8)
+    engine = vllm(adjust=HIDING[hiding])
     engine.generate(PROMPT)
-    engine.workers[0].model.mlp.experts.weight.data += 1
+    engine.workers[0].model.layers[0].experts.weight.data += 1
     engine.forget()
+    engine.core.collective_rpc("get_model_inspection")
+    engine.core.sleep()
+    engine.core.wake_up()
+    assert [one.generate(PROMPT).hit for one in (engine, vllm())] == [96, 96]
+
+
+@each_way_of_hiding
+def test_servers_with_hidden_weights_do_not_share_by_the_rest_of_their_memory(vllm, monkeypatch, hide):
+    """Two fine-tunes may differ in their experts alone."""
+
+    def from_no_file(config):
+        hide(config)
+        config.load_config.load_format = "dummy"
+
+    add_experts(monkeypatch, 8)
+    assert [hits(vllm(adjust=from_no_file), PROMPT, {}, {}) for _ in range(2)] == [[0, 96]] * 2
+
+
+@each_way_of_hiding
+@pytest.mark.parametrize("method", ["reload_weights", "a trainer's own"])
+def test_a_call_that_may_write_hidden_weights_counts_as_a_change(vllm, monkeypatch, hide, method):
+    add_experts(monkeypatch, 8)
+    engine, other = vllm(adjust=hide), vllm()
+    engine.generate(PROMPT)
+    engine.core.collective_rpc(method)
+    engine.forget()
+    assert hits(engine, PROMPT, {}, {}) + hits(engine, OTHER, {}) == [0, 96, 0]
+    assert other.generate(OTHER).hit == 0
+
+
+def test_only_a_reload_counts_as_a_change_to_packed_weights(vllm, monkeypatch):
+    add_experts(monkeypatch, 0)
+    engine = vllm()
+    hits(engine, PROMPT, {})
+    engine.core.collective_rpc("a trainer's own")
     assert hits(engine, PROMPT, {}) == [96]
     engine.core.collective_rpc("reload_weights")
     assert hits(engine, PROMPT, {}, {}) == [0, 96]
+
+
+def test_a_replica_that_gets_its_weights_from_its_peers_is_not_known_by_its_files(vllm, monkeypatch):
+    vllm().generate(PROMPT)
+    with monkeypatch.context() as patch:
+        patch.setattr("kvferry.engines.vllm.weights.envs", SimpleNamespace(VLLM_ELASTIC_EP_SCALE_UP_LAUNCH=True))
+        added = vllm()
+    assert hits(added, PROMPT, {}, {}) == [0, 96]
+
+
+@each_scheduler
+@pytest.mark.parametrize("weights", ["one", "new"])
+def test_while_the_weights_cannot_be_read_the_engine_serves_uncached(vllm, monkeypatch, vllm_log, overlap, weights):
+    def out_of_memory(_):
+        raise torch.OutOfMemoryError("no room for 64 MiB")
+
+    engine = vllm(overlap=overlap, enable_prefix_caching=False)
+    engine.generate(PROMPT)
+    with monkeypatch.context() as patch:
+        patch.setattr("kvferry.engines.common.weights.tracker.fingerprint", out_of_memory)
+        engine.update_weights("new")
+        assert [engine.generate(tokens).hit for tokens in (PROMPT, PROMPT, OTHER)] == [0, 0, 0]
+    assert len({record for record in vllm_log.records if "no room for 64 MiB" in record.getMessage()}) == 1
+    engine.update_weights(weights)
+    engine.generate([1])  # its check is the first to succeed
+    assert [engine.generate(tokens).hit for tokens in (PROMPT, OTHER, OTHER)] == [96 if weights == "one" else 0, 0, 96]
 
 
 # Resets and sleep with the same weights
@@ -350,6 +426,18 @@ def test_sleeping_weights_are_not_read(vllm):
     engine.run()
     engine.core.wake_up()
     assert engine.generate(PROMPT).hit == 96
+
+
+def test_an_engine_whose_sleep_has_failed_goes_on_storing(vllm, monkeypatch):
+    def refuse(*_, **__):
+        raise ValueError("No parameter matches sleep retention")
+
+    monkeypatch.setattr(Worker, "sleep", refuse)
+    engine = vllm()
+    with pytest.raises(ValueError, match="retention"):
+        engine.core.sleep(2)
+    engine.core.wake_up()
+    assert hits(engine, PROMPT, {}, {}) == [0, 96]
 
 
 def test_an_explicit_reset_clears_the_models_entries_and_the_servers_go_on_sharing(serve, vllm, coordinator, folder):

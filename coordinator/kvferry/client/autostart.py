@@ -57,13 +57,14 @@ def ensure_coordinator(
 
     A coordinator that is already there keeps its own config, and a warning names the settings that differ. Only those
     in `chosen` are compared, or by default those that differ from the defaults. Unless it is `required`, a coordinator
-    that refuses or does not answer is no error. With `coordinator.autostart` off, none is started or waited for.
+    that refuses, does not answer or cannot be started is no error. With `coordinator.autostart` off, none is started
+    or waited for.
     """
     config = config or Config()
     address = str(parse_address(config.coordinator.address))
     try:
         address = _join_or_start(config, address, chosen, start_timeout(config) if required else _OPTIONAL_TIMEOUT)
-    except (Unavailable, AddressInUse) as error:
+    except (Unavailable, ConfigError) as error:
         if required:
             raise
         log.warning("going on without the cache for now: %s", error)

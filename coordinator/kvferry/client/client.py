@@ -22,7 +22,7 @@ from kvferry.logs import Tagged
 from kvferry.manager.deadline import Deadline
 from kvferry.manager.link import REPLY_TIMEOUT, RETRY_INTERVAL
 from kvferry.protocol.keys import Keys, bind_hashes, make_keys
-from kvferry.protocol.messages import LONGEST_SETTING, MAX_KEYS, MAX_SETTINGS
+from kvferry.protocol.messages import LONGEST_SETTING, MAX_KEYS, MAX_SEPARATE_KEYS, MAX_SETTINGS, Presence
 from kvferry.protocol.replica import Geometry, Replica
 
 _OPTIONAL_WAIT = 5.0  # For the ranks, when the coordinator is there but is not required.
@@ -49,7 +49,7 @@ class Client:
         self._timeout, self._required = timeout, required
         self._geometry: Geometry | None = None  # Once it is known, there is a connection too.
         self._has_connected = False
-        self._identity: dict[str, str] = {}
+        self._identity: tuple[dict[str, str], str] | None = None
         self._identity_lock = threading.Lock()
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
@@ -112,14 +112,16 @@ class Client:
             raise self._not_joined()
         return self._geometry
 
-    def set_identity(self, settings: Mapping[str, object]) -> None:
+    def set_identity(self, settings: Mapping[str, object], *, part: str = "") -> None:
         """Tell the coordinator what else this engine puts into its keys, such as its weights and its settings.
 
         It changes no key. When two servers of one model do not share, status names the settings that differ.
+        A server with several replicas that hold different layers gives each a `part`. Only equal parts are compared.
         """
         if len(settings) > MAX_SETTINGS:
             raise ValueError(f"an identity has at most {MAX_SETTINGS} settings, not {len(settings)}")
-        self._identity = {_shortened(name): _shortened(str(value)) for name, value in settings.items()}
+        shortened = {_shortened(name): _shortened(str(value)) for name, value in settings.items()}
+        self._identity = shortened, _shortened(part)
         self._send_identity()
 
     def wait_until_serving(self, timeout: float) -> None:
@@ -169,18 +171,24 @@ class Client:
 
     def lookup(self, keys: Iterable[bytes]) -> int:
         """How many leading blocks are cached. 0 while the coordinator is unreachable."""
-        packed = self._checked(keys).packed
-        if not packed or not self.connected:
-            return 0
-        connection = self._connection
-        try:
-            found: int = connection.ask("lookup", packed, timeout=LOOKUP_TIMEOUT)
-        except Unavailable:
-            connection.answering = False  # No further lookup waits until this ping is answered.
-            with suppress(Unavailable):
-                connection.ping()
-            return 0
+        found: int = self._ask_unless_stalled("lookup", self._checked(keys).packed) or 0
         return found
+
+    def lookup_each(self, keys: Iterable[bytes]) -> list[bool]:
+        """Whether each block is cached, for layers that keep only some blocks of a prompt.
+
+        It takes one round trip for 8,192 blocks, and one more for each gap that only another host could fill.
+        """
+        chain, answers = self._checked(keys), b""
+        for start in range(0, len(chain), MAX_SEPARATE_KEYS):
+            batch = chain[start : start + MAX_SEPARATE_KEYS]
+            answers += self._ask_unless_stalled("lookup_each", batch.packed) or bytes(len(batch))
+        cached, at = [answer == Presence.CACHED for answer in answers], 0
+        while (at := answers.find(Presence.UNKNOWN, at)) >= 0:
+            found = self.lookup(chain[at : at + MAX_SEPARATE_KEYS])
+            cached[at : at + found] = [True] * found
+            at += found or 1
+        return cached
 
     def lookup_async(self, keys: Iterable[bytes]) -> Future[int]:
         """`lookup`, for a caller that must not wait. The future never raises."""
@@ -257,10 +265,23 @@ class Client:
         if self._geometry is None and not self._required:
             self._learn_when_ranks_join(connection)
 
+    def _ask_unless_stalled(self, method: str, keys: bytes) -> Any:
+        """None if there are no keys, or no answer."""
+        if not keys or not self.connected:
+            return None
+        connection = self._connection
+        try:
+            return connection.ask(method, keys, timeout=LOOKUP_TIMEOUT)
+        except Unavailable:
+            connection.answering = False  # No further lookup waits until this ping is answered.
+            with suppress(Unavailable):
+                connection.ping()
+            return None
+
     def _send_identity(self) -> None:
         with self._identity_lock, suppress(Unavailable):  # The next connection sends it again.
             if self._has_connected and self._identity:
-                self._connection.transfers.notify("set_identity", self._identity)
+                self._connection.transfers.notify("set_identity", *self._identity)
 
     def _learn_when_ranks_join(self, connection: Connection) -> None:
         def on_ranks(waited: Future[Any]) -> None:

@@ -66,6 +66,7 @@ class ReplicaGroup(Group):
         self.namespace_digest = b""
         self.page_size = 0
         self.settings: dict[str, str] = {}  # What else its engine puts into keys. Only status reads them.
+        self.part = ""  # Which of its server's layers it holds, if there are other replicas for the rest.
         self.epochs = Epochs(timers)
         self.oldest_valid_epoch = 0  # A transfer that arrives from an earlier one comes to nothing.
         self.transfers: dict[TransferId, Stoppable] = {}  # Those whose client still waits for an answer.

@@ -17,7 +17,7 @@ from kvferry.core.stores import Store
 from kvferry.core.transfers import Submission
 from kvferry.errors import BadRequest, BeingReplaced, ConfigError, Overloaded, StaleHandle, TimedOut, Unavailable
 from kvferry.protocol.keys import KEY_SIZE, Keys
-from kvferry.protocol.messages import ID_SIZE, LONGEST_SETTING, MAX_KEYS, MAX_SETTINGS, FenceTask
+from kvferry.protocol.messages import ID_SIZE, LONGEST_SETTING, MAX_KEYS, MAX_SEPARATE_KEYS, MAX_SETTINGS, FenceTask
 from kvferry.protocol.ranks import GroupName
 from kvferry.protocol.replica import Geometry, KVSpec
 from kvferry.units import Size
@@ -118,10 +118,10 @@ class ClientSession(_ReplicaSession):
     def confirm_epoch(self, request: Request, epoch: int) -> None:
         self.group.epochs.confirm(request, self, epoch)
 
-    def set_identity(self, request: Request, settings: dict[str, str]) -> None:
-        if len(settings) > MAX_SETTINGS or max(map(len, [*settings, *settings.values()]), default=0) > LONGEST_SETTING:
+    def set_identity(self, request: Request, settings: dict[str, str], part: str) -> None:
+        if len(settings) > MAX_SETTINGS or max(map(len, [part, *settings, *settings.values()])) > LONGEST_SETTING:
             raise BadRequest(f"an identity has at most {MAX_SETTINGS} settings of {LONGEST_SETTING} characters")
-        self.group.settings = dict(sorted(settings.items()))
+        self.group.settings, self.group.part = dict(sorted(settings.items())), part
         request.reply()
 
     def geometry(self, request: Request) -> None:
@@ -143,6 +143,16 @@ class ClientSession(_ReplicaSession):
             context.tiers.lookup(context.namespace_of(self.group), keys, answer)
         else:
             request.reply(0)
+
+    def lookup_each(self, request: Request, keys: bytes) -> None:
+        """Replies with a `Presence` for each key."""
+        context = self._core.transfer_context
+        if (count := _count_keys(keys)) > MAX_SEPARATE_KEYS:
+            raise BadRequest(f"lookup_each takes at most {MAX_SEPARATE_KEYS} keys")
+        if count and self.group.geometry:
+            request.reply(context.tiers.presence(context.namespace_of(self.group), keys))
+        else:
+            request.reply(bytes(count))
 
     def load(self, request: Request, keys: bytes, parent: bytes, blocks: bytes, submitted: float) -> None:
         self._start_or_shed(Load, request, Keys(keys, parent), blocks, submitted)

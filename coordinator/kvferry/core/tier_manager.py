@@ -16,7 +16,8 @@ from kvferry.core.tier_operations import IO_TIMEOUT, TierOperations
 from kvferry.core.timers import TimerQueue
 from kvferry.core.write_behind import WriteQueue
 from kvferry.errors import Unavailable
-from kvferry.protocol.keys import KEY_SIZE, Keys
+from kvferry.protocol.keys import KEY_SIZE, Keys, split
+from kvferry.protocol.messages import Presence
 
 _COUNT_TIMEOUT = 0.6  # A client waits one second for a lookup.
 
@@ -100,6 +101,18 @@ class TierManager:
         if self.peers:
             gained = [keys[gap.start : gap.stop].packed for gap in reservation.gaps]
             self.peers.note_held([*gained, keys.packed[-KEY_SIZE:]])
+
+    def presence(self, namespace: NamespaceIndex, keys: bytes) -> bytes:
+        """For each block, whatever comes before it, what is known without asking a tier."""
+
+        def find(key: bytes) -> Presence:
+            if (run := namespace.runs.get(key)) and run.ready:
+                return Presence.CACHED
+            if self.tiers and (tier := self.find_source(namespace, key)):
+                return Presence.CACHED if tier.indexed else Presence.UNKNOWN
+            return Presence.ABSENT
+
+        return bytes(map(find, split(keys)))
 
     def read(self, tier: Tier, reservation: WriteReservation, keys: Keys, asked_at: float, then: Counted) -> None:
         """Fill a reservation for the leading `keys` from a tier. `then` learns how many leading pages were good.

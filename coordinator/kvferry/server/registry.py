@@ -23,7 +23,17 @@ if TYPE_CHECKING:
 
 # Every member of a group has its task list, its barriers and its locks.
 GROUP_METHODS = ("join", "fetch", "ack", "wait_for_ranks", "barrier", "acquire", "release")
-_CACHE_METHODS = ("confirm_epoch", "set_identity", "geometry", "check_serving", "lookup", "load", "store", "cancel")
+_CACHE_METHODS = (
+    "confirm_epoch",
+    "set_identity",
+    "geometry",
+    "check_serving",
+    "lookup",
+    "lookup_each",
+    "load",
+    "store",
+    "cancel",
+)
 _HANDOFF_METHODS = (
     "admit",
     "watch",

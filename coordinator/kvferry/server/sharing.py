@@ -22,14 +22,14 @@ def identity_of(replica: ReplicaGroup) -> str:
 def differences(
     replicas: Sequence[ReplicaGroup], identities: Mapping[ReplicaGroup, str], models: Models
 ) -> Iterator[Difference]:
-    """Compares one replica of each identity with the first that has a name in common with it."""
-    first_by_name: dict[str, ReplicaGroup] = {}
+    """Compares one replica of each identity with the first that has a name in common with it, and is the same part."""
+    first_by_name: dict[tuple[str, str], ReplicaGroup] = {}
     distinct = {identities[replica]: replica for replica in reversed(replicas) if identities[replica]}
     for replica in list(reversed(distinct.values()))[:_MAX_DIFFERENCES]:
-        names = [*models.aliases_of(replica.spec.model), replica.spec.model]
+        names = [(name, replica.part) for name in (*models.aliases_of(replica.spec.model), replica.spec.model)]
         if name := next(filter(first_by_name.__contains__, names), None):
             first = first_by_name[name]
-            yield Difference(name, (first.label, replica.label), _differing_settings(first, replica))
+            yield Difference(name[0], (first.label, replica.label), _differing_settings(first, replica))
         first_by_name = dict.fromkeys(names, replica) | first_by_name
 
 

@@ -1,6 +1,5 @@
 """`BlockingCache`: a one-rank replica for engines that wait for each transfer."""
 
-import logging
 import os
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,15 +9,12 @@ from typing import NamedTuple
 
 import torch
 
-from kvferry.client.autostart import ensure_coordinator
 from kvferry.client.client import Client
 from kvferry.client.worker import Worker
-from kvferry.config import Config
+from kvferry.engines.common.options import CoordinatorChoice
 from kvferry.errors import Unavailable
 from kvferry.protocol.keys import Keys
 from kvferry.protocol.replica import Replica
-
-log = logging.getLogger(__name__)
 
 
 class ModelNames(NamedTuple):
@@ -33,26 +29,42 @@ class ModelNames(NamedTuple):
 
 
 class BlockingCache:
-    """A client and its only worker, connected to the config's coordinator, which is started if there is none.
+    """A client and its only worker, which join the chosen coordinator as soon as there is one.
 
-    `load` and `store` return the number of blocks done, once nothing touches the blocks any more. A fault gives 0.
+    `load` and `store` return the number of blocks done. If the coordinator does not answer, every call raises
+    `Unavailable`, as does asking the client for keys. Either way, nothing touches the blocks any more.
     """
 
     def __init__(
-        self, config: Config, names: ModelNames, tensors: Sequence[torch.Tensor], block_dim: int, block_tokens: int
+        self,
+        coordinator: CoordinatorChoice,
+        names: ModelNames,
+        tensors: Sequence[torch.Tensor],
+        block_dim: int,
+        block_tokens: int,
     ) -> None:
         replica = Replica(
-            ensure_coordinator(config),
+            coordinator.ensure(),
             names.label,
             block_tokens=block_tokens,
             engine=f"{os.getpid()}-{secrets.token_hex(4)}",
             aliases=names.aliases,
-            key=config.coordinator.key,
+            key=coordinator.config.coordinator.key,
         )
         with ExitStack() as stack:
-            self._worker = stack.enter_context(Worker(replica, 0, tensors, block_dim))
-            self.client = stack.enter_context(Client(replica))
+            self._worker = stack.enter_context(Worker(replica, 0, tensors, block_dim, required=False))
+            self.client = stack.enter_context(Client(replica, required=False))
             self._stack = stack.pop_all()
+
+    def lookup(self, keys: Keys) -> int:
+        found = self.client.lookup(keys)
+        self._check_connected()
+        return found
+
+    def lookup_each(self, keys: Keys) -> list[bool]:
+        cached = self.client.lookup_each(keys)
+        self._check_connected()
+        return cached
 
     def load(self, keys: Keys, block_ids: Sequence[int]) -> int:
         return self.load_together([(keys, block_ids)])
@@ -71,14 +83,14 @@ class BlockingCache:
     def close(self) -> None:
         self._stack.close()
 
+    def _check_connected(self) -> None:
+        if not self.client.connected:
+            raise Unavailable(f"no coordinator answers at {self.client.replica.address}")
+
     def _wait(self, submissions: Iterator[Future[int]]) -> int:
         try:
             transfers = list(submissions)
             return min([transfer.result() for transfer in transfers])
-        except Unavailable as error:
-            log.info("going on without the cache: %s", error)
-            self._worker.drain()
-            return 0
-        except BaseException:  # After Ctrl-C, for example, the caller may use the blocks again.
+        except BaseException:  # After a fault or Ctrl-C, the caller may use the blocks again.
             self._worker.drain()
             raise

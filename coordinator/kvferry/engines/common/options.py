@@ -4,8 +4,9 @@ import logging
 import os
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+from kvferry.client.autostart import ensure_coordinator
 from kvferry.config import Config, ServerConfig, key_types
 from kvferry.config.server import SECRETS, warn_of_inline_secret
 from kvferry.config.settings import Settings, describe_unknown_key, flatten, is_section
@@ -17,6 +18,25 @@ log = logging.getLogger(__name__)
 
 _LARGEST_DEFAULT_POOL = 32 << 30  # Reserving and pinning more would hold up the engine's start.
 _SMALLEST_USEFUL_SIZE = 1 << 20  # About one block of a real model.
+
+
+class CoordinatorChoice(NamedTuple):
+    """The coordinator that an engine is to use."""
+
+    config: Config
+    chosen: tuple[str, ...] | None = None  # the keys that the user gave; None for all that are not at their defaults
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> "CoordinatorChoice":
+        """A pool size that was worked out from the free memory is not the user's choice, and is not compared."""
+        config, given = config_from(options), flatten(options, [*key_types(), "config"])
+        if given.get("config"):
+            return cls(config)
+        return cls(config, (*given, *(["remote.url"] if config.remote.url else [])))  # It may be from the environment.
+
+    def ensure(self) -> str:
+        """Join it, or start it if the config allows. Returns its address, even if nothing answers there yet."""
+        return ensure_coordinator(self.config, required=False, chosen=self.chosen)
 
 
 def config_from(options: Mapping[str, Any]) -> Config:

@@ -16,6 +16,7 @@ import torch
 
 from kvferry.engines.common.weights.fingerprints import fingerprint
 
+PLAIN_DTYPES = {torch.float16, torch.bfloat16, torch.float32}  # KV in any other is quantized
 # These say where a Transformers config came from, and nothing about the model.
 _CONFIG_ORIGIN = ("_name_or_path", "name_or_path", "_commit_hash", "transformers_version")
 _THIS_PROCESS = secrets.token_hex(16)
@@ -23,7 +24,12 @@ _THIS_PROCESS = secrets.token_hex(16)
 
 def settings_digest(settings: Mapping[str, object], ignored: Iterable[str] = ()) -> str:
     """Equal in two processes only if their `settings` are, apart from those that are `ignored`."""
-    return hashlib.sha256(repr(flatten_settings(settings, ignored)).encode()).hexdigest()
+    return flat_digest(flatten_settings(settings, ignored))
+
+
+def flat_digest(flat: Mapping[str, str]) -> str:
+    """The digest of what `flatten_settings` gave."""
+    return hashlib.sha256(repr(sorted(flat.items())).encode()).hexdigest()
 
 
 def flatten_settings(settings: Mapping[str, object], ignored: Iterable[str] = ()) -> dict[str, str]:
@@ -51,6 +57,14 @@ def remote_code_digest() -> str:
             except OSError:
                 digests.add(_THIS_PROCESS)
     return hashlib.sha256(repr(sorted(digests)).encode()).hexdigest()
+
+
+def device_generation(kv_dtype: torch.dtype) -> object:
+    """What must also be equal for two servers to share KV of this dtype.
+
+    The scales and layout of quantized KV can depend on the GPU. NVFP4's differ between SM90, SM100 and SM120.
+    """
+    return None if kv_dtype in PLAIN_DTYPES or not torch.cuda.is_available() else torch.cuda.get_device_capability()
 
 
 def _flatten(

@@ -1,15 +1,15 @@
 """One of SGLang's host pools as a kvferry replica, whose blocks are the pool's pages."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from kvferry.config import Config
 from kvferry.engines.common.blocking_cache import BlockingCache, ModelNames
+from kvferry.engines.common.options import CoordinatorChoice
+from kvferry.engines.common.settings import device_generation
 from kvferry.engines.sglang.portability import HeadGroups
-from kvferry.engines.sglang.settings import device_generation
 from kvferry.errors import ConfigError
 from kvferry.protocol.keys import Keys
 
@@ -19,34 +19,51 @@ class Pool:
 
     `scope` goes into every key, as does the `identity` of the weights, which each call gives because it can change.
     With `groups`, each group of heads has its own chain of keys, and a page counts only if all the rank's groups do.
+    Lookups and transfers raise `Unavailable` if the coordinator does not answer.
     """
 
     def __init__(
-        self, config: Config, names: ModelNames, scope: object, host_pool: Any, groups: HeadGroups | None = None
+        self,
+        coordinator: CoordinatorChoice,
+        names: ModelNames,
+        scope: object,
+        host_pool: Any,
+        groups: HeadGroups | None = None,
     ) -> None:
         self._host_pool = host_pool  # It owns the memory that the views point into.
         self._page_size: int = host_pool.page_size
         page_format = type(host_pool).__name__, host_pool.layout, host_pool.dtype, host_pool.storage_format_tag
         layers = getattr(host_pool, "start_layer", None), getattr(host_pool, "end_layer", None)
-        self._scopes = [repr(("sglang", scope, page_format, device_generation(host_pool.dtype), layers))]
+        generation = device_generation(host_pool.dtype)
+        self._format = {"page_format": repr(page_format), "device_generation": repr(generation), "layers": repr(layers)}
+        self._scopes = [repr(("sglang", scope, page_format, generation, layers))]
         views, self._blocks_per_page = _page_views(host_pool), 1
         if groups:
             self._scopes = [f"{self._scopes[0]} group {group} of {groups.total_heads} heads" for group in groups.own]
             self._blocks_per_page = groups.rows * len(groups.own)
             views = [_group_view(view, groups) for view in views]
-        self._cache = BlockingCache(config, names, views, 0, self._page_size)
+        self._cache = BlockingCache(coordinator, names, views, 0, self._page_size)
+
+    @property
+    def connected(self) -> bool:
+        return self._cache.client.connected
+
+    def announce(self, settings: Mapping[str, str], part: str) -> None:
+        """Tell the coordinator what is in the keys, for its status."""
+        self._cache.client.set_identity({**settings, **self._format}, part=part)
 
     def lookup(self, identity: str, hashes: Sequence[str]) -> int:
         """How many leading pages are cached."""
-        return self._cached_run(self._keys(identity, hashes), 0)
+        count = len(hashes)
+        for keys in self._keys(identity, hashes):
+            count = self._cache.lookup(keys[:count])
+        return count
 
     def lookup_each(self, identity: str, hashes: Sequence[str]) -> list[bool]:
         """Whether each page is cached, for a pool that holds only some pages of a prompt."""
         chains = self._keys(identity, hashes)
-        cached: list[bool] = []
-        while len(cached) < len(hashes):
-            cached += [True] * self._cached_run(chains, len(cached)) or [False]
-        return cached
+        cached = self._cache.lookup_each(Keys(b"".join(keys.packed for keys in chains)))
+        return [all(cached[page :: len(hashes)]) for page in range(len(hashes))]
 
     def load(self, identity: str, hashes: Sequence[str], indices: torch.Tensor) -> int:
         return self._cache.load_together(zip(self._keys(identity, hashes), self._blocks(indices), strict=True))
@@ -62,13 +79,6 @@ class Pool:
 
     def _keys(self, identity: str, hashes: Sequence[str]) -> list[Keys]:
         return [self._cache.client.keys_from_hashes(hashes, salt=f"{scope} {identity}") for scope in self._scopes]
-
-    def _cached_run(self, chains: list[Keys], start: int) -> int:
-        """How many consecutive pages, from page `start` on, are cached in every chain."""
-        count = len(chains[0]) - start
-        for keys in chains:
-            count = self._cache.client.lookup(keys[start : start + count])
-        return count
 
     def _blocks(self, indices: torch.Tensor) -> list[list[int]]:
         """The block ids for each chain of keys."""

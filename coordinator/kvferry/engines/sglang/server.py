@@ -17,12 +17,11 @@ from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_spec
 
 from kvferry.engines.common.settings import settings_digest
-from kvferry.engines.common.weights import Checkpoint, LoadStart, model_label, model_tensors
+from kvferry.engines.common.weights import UNREADABLE, Checkpoint, LoadStart, model_label, model_tensors
 from kvferry.manager.deadline import Deadline
 
 _DRAIN_TIMEOUT = 10.0
 _PROCESS_START_ERROR = 1.0  # A process's start time is known only to the second.
-_UNREADABLE = torch.empty(1, device="meta")
 
 
 def model_checkpoints() -> list[Checkpoint]:
@@ -96,9 +95,9 @@ class Server:
             tensors |= model_tensors(runner.model, f"{number}.")
         moe, offload = get_exec().moe, get_exec().offload
         if offload.offload_group_size > 0:
-            return {name: _UNREADABLE if ".layers." in name else tensor for name, tensor in tensors.items()}
+            return {name: UNREADABLE if ".layers." in name else tensor for name, tensor in tensors.items()}
         if moe.enable_eplb or moe.enable_paged_experts or moe.elastic_ep_backend:
-            return {name: _UNREADABLE if ".experts." in name else tensor for name, tensor in tensors.items()}
+            return {name: UNREADABLE if ".experts." in name else tensor for name, tensor in tensors.items()}
         return tensors
 
     def adapter_digests(self) -> dict[str, str]:

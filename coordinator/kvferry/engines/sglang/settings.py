@@ -8,11 +8,10 @@ import os
 from typing import Any
 
 import sglang
-import torch
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_context
 
-from kvferry.engines.common.settings import remote_code_digest, settings_digest
+from kvferry.engines.common.settings import PLAIN_DTYPES, flatten_settings, remote_code_digest
 
 # The identity of the weights covers these.
 _WEIGHT_SOURCES = """
@@ -76,13 +75,12 @@ _IGNORED = [
 ]
 # These attention back ends keep unquantized KV in the same plain form. Others may shuffle it.
 _PLAIN_ATTENTION = {None, "fa3", "flashinfer", "torch_native", "triton"}
-_PLAIN_DTYPES = {torch.float16, torch.bfloat16, torch.float32}
 # These architectures build their rotary embedding from the context length.
 _USE_CONTEXT_LENGTH = ("EmbeddingGemma", "Grok", "MiMo", "Muse", "Unlimited")
 
 
-def identify_settings(runners: list[Any], has_adapters: bool) -> str:
-    """A digest of all that changes KV besides the weights. `runners` are the target's and drafts' model runners."""
+def identify_settings(runners: list[Any], has_adapters: bool) -> dict[str, str]:
+    """All that changes KV besides the weights, by name. `runners` are the target's and drafts' model runners."""
     args, ignored = get_context().resolved_server_args_dict(), list(_IGNORED)
     configs = [runner.model_config.hf_config for runner in runners]
     kv_dtypes = [runner.kv_cache_dtype for runner in runners]
@@ -93,26 +91,19 @@ def identify_settings(runners: list[Any], has_adapters: bool) -> str:
         ignored.append("args.speculative_*")
     if not has_adapters:
         ignored += ["args.lora_target_modules", "args.experts_shared_outer_loras", "args.lora_use_virtual_experts"]
-    if _PLAIN_DTYPES.issuperset(kv_dtypes):
+    if PLAIN_DTYPES.issuperset(kv_dtypes):
         backends = "attention_backend", "prefill_attention_backend", "decode_attention_backend"
         ignored += [f"args.{name}" for name in backends if args[name] in _PLAIN_ATTENTION]
     settings = {
+        "engine": "sglang",
         "version": sglang.__version__,
         "args": args,
         "environment": _environment(),
-        "configs": configs,
+        "configs": {f"model_{number}": config for number, config in enumerate(configs)},
         "kv_dtypes": kv_dtypes,
         "remote_code": remote_code_digest(),
     }
-    return settings_digest(settings, ignored)
-
-
-def device_generation(dtype: torch.dtype) -> object:
-    """What must also be equal for two servers to share a host pool of this dtype.
-
-    The scales and layout of quantized KV can depend on the GPU. NVFP4's differ between SM90, SM100 and SM120.
-    """
-    return None if dtype in _PLAIN_DTYPES or not torch.cuda.is_available() else torch.cuda.get_device_capability()
+    return flatten_settings(settings, ignored)
 
 
 def _environment() -> dict[str, str]:

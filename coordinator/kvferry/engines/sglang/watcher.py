@@ -17,6 +17,7 @@ import logging
 import secrets
 import threading
 from collections.abc import Callable
+from typing import Protocol
 
 from kvferry.engines.common.settings import settings_digest
 from kvferry.engines.common.weights import WeightTracker
@@ -37,6 +38,11 @@ class State(enum.Enum):
     STALE = enum.auto()
 
 
+class Backend(Protocol):
+    def announce_identity(self, weights: str | None) -> None:
+        """Called on any thread with the `known_identity`, when that may have changed."""
+
+
 class WeightWatcher:
     """One rank's watcher. `identity` may be called on any thread, and all else on the scheduler's."""
 
@@ -44,7 +50,7 @@ class WeightWatcher:
         if not server.attached_at_start and server.weights_in_flux:
             raise ConfigError("kvferry cannot be attached during a weight update or a sleep; attach it afterwards")
         self.server = server
-        self.backends: set[object] = set()  # those attached; with none, SGLang's cache is never flushed from here
+        self.backends: set[Backend] = set()  # those attached; with none, SGLang's cache is never flushed from here
         self._reports = reports
         self._lock = threading.Lock()  # keeps reports in order, because hashing threads also post them
         self._private = secrets.token_hex(16)
@@ -72,6 +78,10 @@ class WeightWatcher:
             concurrent.futures.wait(hashing, _FIRST_WAIT)
             self._hashing = []
             self._post()
+        return self.known_identity()
+
+    def known_identity(self) -> str | None:
+        """`identity`, without its wait for the files' hashes."""
         return self._reports.identity()
 
     def before_update(self, writes: bool) -> None:
@@ -144,3 +154,5 @@ class WeightWatcher:
             extras = settings_digest({"adapters": self._adapters, "side_files": side_files})
             weights = self._tracker.state if self._state is State.CURRENT else None
             self._reports.post(RankReport(self._updates, weights, extras))
+        for backend in list(self.backends):
+            backend.announce_identity(self.known_identity())

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 import transformers
 
 from kvferry.engines.common.blocking_cache import ModelNames
+from kvferry.engines.common.public_settings import public_settings
 from kvferry.engines.common.settings import flatten_settings, remote_code_digest
 from kvferry.engines.common.weights import WeightTracker, fingerprints, model_label
 from kvferry.engines.transformers.checks import Uncacheable, check_module, replaced_forward
@@ -36,12 +38,15 @@ class Identity:
 
     def settings(self) -> str:
         """A digest of everything except the weights."""
-        model = self._model
-        device = model.device.type
-        autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        config = flatten_settings({"config": model.config}, _IGNORED_CONFIG)
-        facts = transformers.__version__, self._remote_code, device, autocast, config, list(_module_settings(model))
+        facts = self._model_settings(), list(_module_settings(self._model))
         return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+    def public_settings(self) -> dict[str, str]:
+        """What `settings` covers, by name. An attribute that many modules have, such as `scaling`, is one setting."""
+        attributes: defaultdict[str, list[object]] = defaultdict(list)
+        for module, attribute, value in _module_settings(self._model):
+            attributes[f"modules.{attribute}"].append((module, value))
+        return public_settings(self._model_settings() | {name: repr(values) for name, values in attributes.items()})
 
     def weights(self, *, exact: bool) -> str:
         """A digest of the weights. Unless it is `exact`, it may miss a write through `.data` to part of a tensor."""
@@ -52,6 +57,18 @@ class Identity:
         else:
             self._tracker.check_sample()
         return self._tracker.state.memory
+
+    def _model_settings(self) -> dict[str, str]:
+        device = self._model.device.type
+        settings = {
+            "engine": "transformers",
+            "version": transformers.__version__,
+            "remote_code": self._remote_code,
+            "device": device,
+            "autocast": torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
+            "config": self._model.config,
+        }
+        return flatten_settings(settings, _IGNORED_CONFIG)
 
 
 def _tensors(model: Any) -> dict[str, torch.Tensor]:
@@ -64,7 +81,7 @@ def _tensors(model: Any) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def _module_settings(model: Any) -> Iterator[object]:
+def _module_settings(model: Any) -> Iterator[tuple[str, str, object]]:
     """Each module's class and attributes, among which are an adapter's scale and whether it is active."""
     configs = {id(model.config): ""}  # Many layers hold the same config, which is described once.
     for name, module in model.named_modules():
@@ -73,9 +90,11 @@ def _module_settings(model: Any) -> Iterator[object]:
         keys = attributes.keys() - _MODULE_PLUMBING
         if isinstance(module, transformers.PreTrainedModel):  # Its other attributes say how and whence it was loaded.
             keys = {key for key in keys if type(attributes[key]) in (int, float) and not key.startswith("_")}
-        yield name, type(module).__qualname__, [(key, _describe(attributes[key], configs)) for key in sorted(keys)]
+        yield name, "class", type(module).__qualname__
+        for key in sorted(keys):
+            yield name, key, _describe(attributes[key], configs)
         if name and (forward := replaced_forward(module)):
-            yield _describe(forward, configs)
+            yield name, "forward", _describe(forward, configs)
 
 
 def _describe(value: Any, configs: dict[int, str]) -> object:

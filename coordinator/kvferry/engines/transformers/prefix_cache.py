@@ -52,13 +52,14 @@ class _Call:
 class PrefixCache:
     """From now until `close`, `model.generate` shares prefixes through the coordinator, which is started if need be.
 
-    `generate` also takes `cache_salt`: calls share entries only if theirs are equal. Any thread may call it.
-    Raises `ConfigError` for a model that cannot be served.
+    While there is no coordinator, it computes as usual. `generate` also takes `cache_salt`: calls share entries only if
+    theirs are equal. Any thread may call it. Raises `ConfigError` for a model that cannot be served.
     """
 
     def __init__(self, model: Any, config: Config | None = None) -> None:
         self.prompt_tokens = 0  # in the calls that used the cache
         self.hit_tokens = 0
+        self.faulted_calls = 0  # those that computed because a lookup had no answer, or a load fell short
         self.bypassed: Counter[str] = Counter()  # the other calls, by reason
         self._model = model = model.get_base_model() if hasattr(model, "get_base_model") else model  # under PEFT
         self._config = config or Config()
@@ -74,6 +75,7 @@ class PrefixCache:
         except Uncacheable as reason:
             raise ConfigError(f"kvferry cannot serve {name}: {reason}") from None
         self._staging = Staging(self._config, self._names, sample)
+        self._announced: tuple[object, ...] = ()  # what the coordinator was last told of
         self._open = True
 
         @wraps(type(model).generate)
@@ -82,6 +84,11 @@ class PrefixCache:
             return self._generate(plain, _Call(cache_salt)) if owner is model else plain()  # It may be a deep copy.
 
         model.generate = MethodType(generate, model)
+
+    @property
+    def connected(self) -> bool:
+        """Whether the coordinator answers."""
+        return self._staging.cache.client.connected
 
     def close(self) -> None:
         """Give the model its own `generate` back. What was stored stays cached."""
@@ -140,8 +147,8 @@ class PrefixCache:
         call.fed.append((0, prompt[0]))
         if len(prompt) > 1:  # Only the prompt is stored, because the rows diverge after it and beams change places.
             call.hook.remove()
-        kv = self._staging.load(self._find_hit(call, prompt[0, : -inputs["logits_to_keep"]]))
-        hit = kv[0].shape[1]
+        kv = self._load(call, prompt[0, : -inputs["logits_to_keep"]])
+        hit = kv[0].shape[1] if kv else 0
         self.prompt_tokens += prompt.shape[1]
         self.hit_tokens += hit
         if not hit:
@@ -149,6 +156,18 @@ class PrefixCache:
         fill(call.cache, kv, len(prompt))
         by_token = [name for name in ("input_ids", "position_ids") if inputs.get(name) is not None]
         return inputs | {name: inputs[name][:, hit:] for name in by_token}
+
+    def _load(self, call: _Call, tokens: torch.Tensor) -> list[torch.Tensor]:
+        """The KV of the cached start of `tokens`, or an empty list."""
+        try:
+            keys = self._find_hit(call, tokens)
+            kv = self._staging.load(keys) if keys else []
+        except Unavailable:
+            self.faulted_calls += 1
+            return []
+        if kv and kv[0].shape[1] < len(keys) * self._staging.block_tokens:
+            self.faulted_calls += 1
+        return kv
 
     def _find_hit(self, call: _Call, tokens: torch.Tensor) -> Keys:
         """The keys of the leading blocks that are cached for the weights as they are now."""
@@ -160,11 +179,14 @@ class PrefixCache:
 
     def _lookup(self, call: _Call, tokens: Any) -> tuple[Keys, int]:
         client = self._staging.cache.client
+        if self._announced != (announcing := (client, call.settings, call.weights)):
+            client.set_identity(self._identity.public_settings() | {"weights": f"memory:{call.weights}"})
+            self._announced = announcing
         keys = client.keys(tokens, adapter=f"transformers {call.settings} {call.weights}", salt=call.salt)
-        return keys, client.lookup(keys)
+        return keys, self._staging.cache.lookup(keys)
 
     def _store(self, call: _Call) -> None:
-        if not self._open or call.disturbed:
+        if not self._open or call.disturbed or not self.connected:
             return
         kv = kv_of(call.cache)
         try:

@@ -7,6 +7,7 @@ import torch
 
 from kvferry.config import Config
 from kvferry.engines.common.blocking_cache import BlockingCache, ModelNames
+from kvferry.engines.common.options import CoordinatorChoice
 from kvferry.protocol.keys import Keys
 
 _STAGING_SIZE = 64 << 20
@@ -30,7 +31,10 @@ def kv_format(kv: Sequence[torch.Tensor]) -> list[tuple[int, int, torch.dtype, t
 
 
 class Staging:
-    """Blocks in main memory, through which KV in the format of `sample` passes. One thread uses it at a time."""
+    """Blocks in main memory, through which KV in the format of `sample` passes. One thread uses it at a time.
+
+    Transfers raise `Unavailable` if the coordinator does not answer.
+    """
 
     def __init__(self, config: Config, names: ModelNames, sample: Sequence[torch.Tensor]) -> None:
         self.format = kv_format(sample)
@@ -43,7 +47,7 @@ class Staging:
                 for heads, width, dtype, _ in self.format
             ]
         blocks = [tensor.view(len(tensor), self._capacity, tokens, -1) for tensor in self._tensors]
-        self.cache = BlockingCache(config, names, blocks, 1, tokens)
+        self.cache = BlockingCache(CoordinatorChoice(config), names, blocks, 1, tokens)
 
     def load(self, keys: Keys) -> list[torch.Tensor]:
         """The KV of as many leading blocks as can be loaded, which may be none."""

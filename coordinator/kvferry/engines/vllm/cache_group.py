@@ -1,10 +1,12 @@
 """`CacheGroup`: the layers that share one block table on one pipeline stage, as the scheduler sees them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from kvferry.client.client import Client
+from kvferry.engines.common.public_settings import public_settings
+from kvferry.engines.common.settings import flat_digest
 from kvferry.engines.vllm.identity import Identity
 from kvferry.engines.vllm.messages import GroupInfo
 from kvferry.engines.vllm.refusals import refusal
@@ -24,19 +26,24 @@ class BlockHashes(NamedTuple):
 
 class CacheGroup:
     def __init__(self, info: GroupInfo, kv_cache_manager: Any) -> None:
-        self._number, self._settings = info.number, info.settings
+        self._number, self._settings = info.number, flat_digest(info.settings)
+        self._public_settings, self._part = public_settings(info.settings), f"stage {info.stage}, group {info.number}"
         self._manager = kv_cache_manager.coordinator.single_type_managers[info.number]
         self._pool = kv_cache_manager.block_pool
         if (kind := type(self._manager).__name__) not in _KNOWN_MANAGERS:
             raise refusal(f"layers whose blocks are kept by {kind}; remove the connector")
         self.holds_states = kind == _STATE_MANAGER
         self.block_tokens: int = self._manager.block_size
-        self.client = Client(info.replica)
+        self.client = Client(info.replica, required=False)
 
     @property
     def page_size(self) -> int:
         """Bytes in the pool for each block."""
         return self.client.replica.spec.page_size(self.client.geometry)
+
+    def announce(self, settings: Mapping[str, str]) -> None:
+        """Tell the coordinator what is in the keys, for its status: the group's own settings, and these."""
+        self.client.set_identity({**self._public_settings, **settings}, part=self._part)
 
     def needed_blocks(self, start: int, end: int) -> range:
         """The blocks that a request with `start` tokens on the device lacks, if it is to go on from token `end`."""

@@ -78,7 +78,7 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):
     request_finished = request_finished_all_groups
 
     def has_pending_push_work(self) -> bool:
-        return bool(self._scheduler.stores)
+        return bool(self._scheduler.stores) or self._scheduler.monitor.wants_step
 
     def has_pending_block_frees(self) -> bool:
         return self._scheduler.stores.will_free_blocks
@@ -87,11 +87,11 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.clear()
 
     def get_kv_connector_stats(self) -> KvferryStats | None:
-        if self.role == KVConnectorRole.WORKER or not self._scheduler.counters:
+        if self.role == KVConnectorRole.WORKER:
             return None
-        stats = KvferryStats(dict(self._scheduler.counters))
+        news = self._scheduler.monitor.take_gauges() | self._scheduler.counters
         self._scheduler.counters.clear()
-        return stats
+        return KvferryStats(news) if news else None
 
     # In a worker
 

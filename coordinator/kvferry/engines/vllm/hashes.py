@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys
 
+from kvferry.engines.vllm.internals import unhashed_lookahead_tokens
+
 
 class HashRules(NamedTuple):
     """How one engine hashes its requests."""
@@ -14,6 +16,14 @@ class HashRules(NamedTuple):
     block_tokens: int  # tokens for each of vLLM's hashes
     lookahead_tokens: int  # tokens after a block that its KV depends on, and that vLLM's hash leaves out
     names_media_by_content: bool
+
+    @classmethod
+    def of(cls, engine: Any, block_tokens: int) -> "HashRules":
+        config = engine.vllm_config
+        media = config.model_config.multimodal_config
+        # With both of its own caches off, vLLM names media by a counter, which other servers use for other media.
+        by_content = config.cache_config.enable_prefix_caching or bool(media and media.mm_processor_cache_gb)
+        return cls(engine.request_block_hasher, block_tokens, unhashed_lookahead_tokens(config), by_content)
 
 
 class RequestHashes:

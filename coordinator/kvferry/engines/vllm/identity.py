@@ -36,7 +36,7 @@ class IdentityTracker:
     def __init__(self, vllm_config: Any, ranks: Mapping[RankId, RankWeights], counters: Counters) -> None:
         self._counters, self._prefix_caching = counters, vllm_config.cache_config.enable_prefix_caching
         self._ranks = dict(sorted(ranks.items()))
-        self._model = weights_identity(list(self._ranks.values()))
+        self.weights = weights_identity(list(self._ranks.values()))
         self._changed_at = 0
         self._known_from = 0  # a report of an earlier step is out of date
         self.checked_step = 0  # the weights of this step, and of all before it, are known
@@ -71,7 +71,7 @@ class IdentityTracker:
     def for_load(self, state: RequestState) -> Identity | None:
         """What the request would run with if it started now, or None if that is not known."""
         if not (lora := state.request.lora_request):
-            return Identity(self._model, None)
+            return Identity(self.weights, None)
         adapter, files = self._loaded_adapter(lora), state.adapter_files
         if not adapter and files and files.done() and not files.exception():
             adapter = files.result()
@@ -86,7 +86,7 @@ class IdentityTracker:
         if oldest_step < self._changed_at:
             return None
         if state.adapter_name is None:
-            return Identity(self._model, None)
+            return Identity(self.weights, None)
         use = self._adapter_uses.get(state.adapter_name)
         return self._with_adapter(use.identity) if use and oldest_step >= use.since else None
 
@@ -164,7 +164,7 @@ class IdentityTracker:
             self._changed_at = step
             self._counters["weight_changes"] += 1
         self._ranks.update(ranks)
-        self._model = weights_identity(list(self._ranks.values()))
+        self.weights = weights_identity(list(self._ranks.values()))
 
     def _note_adapter(self, name: str, identity: str | None, step: int) -> None:
         if (use := self._adapter_uses.get(name)) is None:
@@ -182,4 +182,4 @@ class IdentityTracker:
         return identities[0] if len(set(identities)) == 1 else repr(identities)
 
     def _with_adapter(self, adapter: str | None) -> Identity | None:
-        return Identity(self._model, self._lora_settings + adapter) if adapter else None
+        return Identity(self.weights, self._lora_settings + adapter) if adapter else None

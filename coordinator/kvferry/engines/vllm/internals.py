@@ -6,7 +6,7 @@ reset or for a shortage of blocks. So the connector finds those objects on the c
 
 import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any, NamedTuple
 
 from kvferry.errors import ConfigError
@@ -33,8 +33,12 @@ def require_caller(kind: type) -> Any:
 
 
 def wrap_method(target: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Make a method of this one object call `wrapper`, with the original method before the other arguments."""
-    setattr(target, name, partial(wrapper, getattr(target, name)))
+    """Make a method of this one object call `wrapper`, with the original method before the other arguments.
+
+    It keeps the original's signature, by which vLLM decodes the arguments of a call from another process.
+    """
+    original = getattr(target, name)
+    setattr(target, name, update_wrapper(partial(wrapper, original), original))
 
 
 def layer_group(group: Any) -> LayerGroup:

@@ -48,6 +48,10 @@ class Loads:
     def unfinished(self) -> list[Future[int]]:
         return [future for load in self._in_flight.values() for future in load.unfinished[:1]]
 
+    @property
+    def any_ended(self) -> bool:
+        return not all(load.unfinished for load in self._in_flight.values())
+
     def start(self, state: RequestState, search: PrefixSearch, step: int, *, usable: bool) -> None:
         load = self._in_flight[state.id] = Load(state, search.identity, step, usable)
         for group, blocks, keys in search.blocks_to_load(state.loaded_tokens):

@@ -4,6 +4,7 @@ import time
 from concurrent.futures import Future, wait
 from typing import Any
 
+from kvferry.engines.vllm.bursts import Bursts
 from kvferry.engines.vllm.cache_group import CacheGroup
 from kvferry.engines.vllm.handoffs import Handoffs
 from kvferry.engines.vllm.identity import IdentityTracker
@@ -23,10 +24,11 @@ class Lookups:
         alignment: int,
         identities: IdentityTracker,
         handoffs: Handoffs,
+        bursts: Bursts,
         counters: Counters,
     ) -> None:
         self._groups, self._alignment = groups, alignment
-        self._identities, self._handoffs, self._counters = identities, handoffs, counters
+        self._identities, self._handoffs, self._bursts, self._counters = identities, handoffs, bursts, counters
         self._searches: dict[str, PrefixSearch] = {}
         self._wait_left = _WAIT_IN_STEP
         self.awaited: list[Future[Any]] = []  # what requests have been deferred for since the last step ended
@@ -41,6 +43,13 @@ class Lookups:
         tickets = self._handoffs.admit(state, end)
         if not state.may_load or not (end > start or tickets or self._handoffs.is_expected(state)):
             return 0
+        state.faulted = not all(group.client.connected for group in self._groups)
+        if state.faulted:
+            self.take_search(state)
+            return 0
+        if self._bursts.should_wait(state, end):
+            self.take_search(state)
+            return None
         adapter = self._identities.read_adapter_files(state)
         if not all(self._is_done(future) for future in (adapter, tickets) if future):
             return self._defer(state)
@@ -53,7 +62,7 @@ class Lookups:
             search = self._searches[state.id] = PrefixSearch(self._groups, state, identity, span, self._alignment)
         if not self._is_done(search.found):
             return self._defer(state)
-        found = search.found.result()
+        found, state.faulted = search.found.result(), search.interrupted
         if self._handoffs.is_on_its_way(state, found):
             self.take_search(state)
             return None
@@ -80,5 +89,5 @@ class Lookups:
         if state.deadline.remaining:
             return None
         self._counters["lookup_timeouts"] += 1
-        state.may_load = False
+        state.may_load, state.faulted = False, True
         return 0

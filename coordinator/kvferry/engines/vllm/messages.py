@@ -25,7 +25,10 @@ class GroupInfo(NamedTuple):
 
     number: int  # its position among vLLM's KV cache groups
     replica: Replica
-    settings: str  # a digest of the engine's settings, the group's layers, and how their kernels lay out a block
+    stage: int
+    settings: dict[
+        str, str
+    ]  # by name: the engine's settings, the group's layers, and how their kernels lay out a block
 
 
 class Handshake(NamedTuple):
@@ -39,18 +42,21 @@ class WeightCheck(enum.IntEnum):
     NONE = 0
     SAMPLE = 1
     FULL = 2
+    AFTER_CALL = 3  # a full check, after the user's own code has run in the worker
+    AFTER_UPDATE = 4  # a full check, after vLLM has been asked to change the weights
 
 
 @dataclass
 class StepMetadata(KVConnectorMetadata):
     step: int
+    runs_model: bool = False
     check: WeightCheck = WeightCheck.NONE  # how closely to look at the weights before the step runs
     fence: bool = False  # the outcome of some transfer is unknown, so stop all that were submitted before now
     failed_loads: set[str] = field(default_factory=set)  # vLLM takes the news of a failed load only from workers
 
 
 class RankReport(NamedTuple):
-    finished_step: int  # the device work and the fences of this step, and of all before it, are done
+    finished_step: int  # up to this step, all device work is queued ahead of any later copy, and all fences are done
     checked: bool  # whether `weights` comes from a look at them in this step
     weights: RankWeights
     sample_seconds: float  # what one sample of the weights costs this rank

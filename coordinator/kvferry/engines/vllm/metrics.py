@@ -1,6 +1,6 @@
-"""The connector's counters, in vLLM's log and on its `/metrics`."""
+"""The connector's counters and its gauge, in vLLM's log and on its `/metrics`."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
@@ -14,6 +14,7 @@ _COUNTERS = {
     "load_seconds": "Time from the start of those loads until the scheduler saw them end.",
     "failed_loads": "Requests whose load fell short, or was for weights that had changed.",
     "lookup_timeouts": "Requests that were computed because a lookup was not answered in time.",
+    "faulted_requests": "Requests that were computed because a lookup had no answer, or a load fell short.",
     "stores": "Stores that have ended.",
     "stored_bytes": "Bytes that were cached when those stores ended, whether or not they had to be copied.",
     "short_stores": "Stores that left blocks uncached.",
@@ -24,6 +25,7 @@ _COUNTERS = {
     "weight_changes": "Times that the weights in the workers' memory were found to have changed.",
     "bad_parameters": "Requests with a kvferry parameter that is misspelt, or whose value is not understood.",
 }
+_GAUGES = {"connected": "1 while the coordinator answers this engine."}
 
 
 class KvferryStats(KVConnectorStats):
@@ -33,7 +35,8 @@ class KvferryStats(KVConnectorStats):
         self.data = {}
 
     def aggregate(self, other: "KvferryStats") -> "KvferryStats":
-        return KvferryStats(dict(Counter(self.data) + Counter(other.data)))
+        sums = {name: self.data.get(name, 0) + value for name, value in other.data.items() if name in _COUNTERS}
+        return KvferryStats(self.data | other.data | sums)
 
     def reduce(self) -> dict[str, float]:
         return {name: round(value, 3) for name, value in self.data.items()}
@@ -45,14 +48,21 @@ class KvferryStats(KVConnectorStats):
 class KvferryMetrics(KVConnectorPromMetrics):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._counters = {
-            name: create_metric_per_engine(
-                self._counter_cls(name=f"vllm:kvferry_{name}", documentation=text, labelnames=self._labelnames),
-                self.per_engine_labelvalues,
-            )
-            for name, text in _COUNTERS.items()
-        }
+        self._counters = self._create(self._counter_cls, _COUNTERS)
+        self._gauges = self._create(self._gauge_cls, _GAUGES, multiprocess_mode="mostrecent")
 
     def observe(self, transfer_stats_data: dict[str, float], engine_idx: int = 0) -> None:
         for name, value in transfer_stats_data.items():
-            self._counters[name][engine_idx].inc(value)
+            if name in self._gauges:
+                self._gauges[name][engine_idx].set(value)
+            else:
+                self._counters[name][engine_idx].inc(value)
+
+    def _create(self, kind: type, texts: dict[str, str], **options: str) -> dict[str, Any]:
+        return {
+            name: create_metric_per_engine(
+                kind(name=f"vllm:kvferry_{name}", documentation=text, labelnames=self._labelnames, **options),
+                self.per_engine_labelvalues,
+            )
+            for name, text in texts.items()
+        }

@@ -53,6 +53,7 @@ class RequestState:
     adapter_files: Future[str | None] | None = None  # the identity of its adapter, if no worker had that loaded
     deadline: Deadline | None = None  # for what it is waiting for: first its identity and tickets, then its lookup
     may_load: bool = True
+    faulted: bool = False  # a fault kept its last lookup from being answered, or its load from being completed
     load_failed: bool = False  # and vLLM has not asked about it since
     # The rest describe its device blocks, and start afresh when it is preempted.
     local_tokens: int = 0  # from vLLM's own prefix cache

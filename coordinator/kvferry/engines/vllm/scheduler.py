@@ -12,12 +12,13 @@ from weakref import WeakSet
 from vllm.v1.request import RequestStatus
 
 from kvferry.client.admin import Admin
+from kvferry.engines.vllm.bursts import Bursts
 from kvferry.engines.vllm.cache_group import CacheGroup
 from kvferry.engines.vllm.checks import CheckSchedule
 from kvferry.engines.vllm.handoffs import Handoffs
 from kvferry.engines.vllm.hashes import HashRules, RequestHashes
 from kvferry.engines.vllm.identity import IdentityTracker
-from kvferry.engines.vllm.internals import allow_deferral, has_draft_kv, unhashed_lookahead_tokens, wrap_method
+from kvferry.engines.vllm.internals import allow_deferral, has_draft_kv, wrap_method
 from kvferry.engines.vllm.loads import Loads
 from kvferry.engines.vllm.lookups import Lookups
 from kvferry.engines.vllm.messages import (
@@ -30,6 +31,7 @@ from kvferry.engines.vllm.messages import (
     WeightCheck,
 )
 from kvferry.engines.vllm.metrics import Counters
+from kvferry.engines.vllm.monitoring import Monitor
 from kvferry.engines.vllm.refusals import refusal
 from kvferry.engines.vllm.requests import NEVER_STORE, WARNING_PARAMETER, RequestState, read_parameters
 from kvferry.engines.vllm.stores import Store, Stores
@@ -42,6 +44,11 @@ _IDLE_WAIT = 0.005  # an engine that spins with nothing to run keeps the GIL fro
 _HASHING_WAIT = 1.0  # seconds that the first requests wait for the checkpoint's hash, without which they share less
 _CLEAR_TIMEOUT = 5.0
 _WARNING_INTERVAL = 10.0  # seconds between warnings about requests' parameters, which any client can cause
+# The methods of vLLM's workers that its own endpoints call, and that change no weight.
+_READ_ONLY_METHODS = (
+    *("compute_weight_checksums", "flush_aux_output", "get_encoder_timing_stats", "get_model_inspection"),
+    *("init_weight_transfer_engine", "shutdown_weight_transfer_engine", "release_late_interaction_query_cache"),
+)
 
 
 class SchedulerConnector:
@@ -71,7 +78,12 @@ class SchedulerConnector:
         self._handoffs = Handoffs(
             self._groups, self.stores, self.counters, has_draft_kv=has_draft_kv(config), exclusive=exclusive
         )
-        self._lookups = Lookups(self._groups, self._alignment, self._identities, self._handoffs, self.counters)
+        whole = all(group.needed_blocks(0, 1 << 30).start == 0 for group in self._groups)
+        self._bursts = Bursts(self._alignment, self._pool.hash_block_size, loads_every_block=whole)
+        self._lookups = Lookups(
+            self._groups, self._alignment, self._identities, self._handoffs, self._bursts, self.counters
+        )
+        self.monitor = Monitor(engine, self._groups, self._identities, self._pool.hash_block_size)
 
         self._requests: dict[str, RequestState] = {}
         self._ended: list[tuple[RequestState, int]] = []  # with their computed tokens, until vLLM has freed them
@@ -90,8 +102,10 @@ class SchedulerConnector:
         wrap_method(engine, "collective_rpc", self._collective_rpc)
         for group in self._groups:
             group.client.start()
+        self.monitor.start()
 
     def close(self) -> None:
+        self.monitor.close()
         self._identities.close()
         self._handoffs.close()
         for group in self._groups:
@@ -127,6 +141,8 @@ class SchedulerConnector:
         )
         self._identities.add_kv(state, self._step + 1, reuses_cache=False)
         self._given_loads.add(request)
+        if self._manager.enable_caching:
+            self._bursts.lead(state, search.start)
         self._started_load = True
 
     def finish(self, request: Any) -> dict[str, Any] | None:
@@ -135,6 +151,9 @@ class SchedulerConnector:
         del self._requests[state.id]
         self._lookups.take_search(state)
         self._loads.cancel(state)
+        self._bursts.forget(state)
+        if state.faulted and state.stored_tokens is not None:  # it has run
+            self.counters["faulted_requests"] += 1
         if (
             state.stored_tokens is not None
             and (computed := request.num_computed_tokens - request.num_in_flight_tokens) > 0
@@ -163,6 +182,8 @@ class SchedulerConnector:
             if self._handoffs.publish_if_due(state, computed, self._step):
                 self._checks.require(WeightCheck.SAMPLE)  # a decode server will be waiting
         self._identities.note_step(self._step, scheduled)
+        self._bursts.drop_finished_loads()
+        self.monitor.note_step()
         self._ran_nothing = not scheduled
         self._lookups.next_step(may_wait=not (self._lockstep and self._ran_nothing))
         self.stores.collect()
@@ -171,7 +192,7 @@ class SchedulerConnector:
         for load in failed:
             load.state.load_failed = True
             if not (load.complete or load.cancelled):  # after an update or a reset, another load may succeed
-                load.state.may_load = False  # or a bad entry would be tried for ever
+                load.state.may_load, load.state.faulted = False, True  # or a bad entry would be tried for ever
                 self._handoffs.end_incoming(load.state, 0)
         fence = self.stores.take_fence(self._step) or any(load.in_doubt for load in failed)
 
@@ -179,13 +200,14 @@ class SchedulerConnector:
             self._checks.require(WeightCheck.SAMPLE)
         check = self._checks.next_check(wanted=self._started_load or self.stores.awaiting_check)
         self._started_load = False
-        return StepMetadata(self._step, check, fence, {load.state.id for load in failed})
+        return StepMetadata(self._step, bool(scheduled), check, fence, {load.state.id for load in failed})
 
     def end_step(self, output: Any) -> None:
         """Take in what the workers said of a step, and add to it the loads that have succeeded."""
         report: StepReport | None = output.kv_connector_worker_meta
         if report:
             self._identities.update(report)
+            self.monitor.announce_identity()
             self._finished_step = min(rank.finished_step for rank in report.ranks.values())
             self._checks.sample_seconds = max(rank.sample_seconds for rank in report.ranks.values())
         if output.invalid_block_ids:
@@ -249,6 +271,7 @@ class SchedulerConnector:
             self._update_expected = True
         else:
             self._identities.update_between_steps(ranks, self._step)
+            self.monitor.announce_identity()
         self._ended.clear()
         self.stores.advance(self._identities.reported_step)
         self.stores.release_all(lambda: self._call_workers(DRAIN_METHOD))
@@ -267,10 +290,11 @@ class SchedulerConnector:
         finally:
             self._pausing = False
 
-    def _collective_rpc(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _collective_rpc(self, call: Callable[..., Any], method: Any, *args: Any, **kwargs: Any) -> Any:
         """This is how a trainer reaches its own code in the workers, which may change any weight."""
-        self._await_full_check()
-        return call(*args, **kwargs)
+        if method not in _READ_ONLY_METHODS:
+            self._await_check(WeightCheck.AFTER_CALL)
+        return call(method, *args, **kwargs)
 
     # The rest
 
@@ -280,7 +304,8 @@ class SchedulerConnector:
         if not self._requests:
             self._leave_idle()
         parameters = read_parameters(request)
-        state = self._requests[request.request_id] = RequestState(request, self._hashes(request), parameters)
+        hashes = RequestHashes(request, HashRules.of(self._engine, self._pool.hash_block_size))
+        state = self._requests[request.request_id] = RequestState(request, hashes, parameters)
         if parameters.mistake:
             self.counters["bad_parameters"] += 1
             if not self._next_warning.remaining:
@@ -288,15 +313,6 @@ class SchedulerConnector:
                 log.warning("not storing request %r: %s", state.id, parameters.mistake)
         self._handoffs.receive(state)
         return state
-
-    def _hashes(self, request: Any) -> RequestHashes:
-        config = self._engine.vllm_config
-        media = config.model_config.multimodal_config
-        # With both of its own caches off, vLLM names media by a counter, which other servers use for other media.
-        by_content = config.cache_config.enable_prefix_caching or bool(media and media.mm_processor_cache_gb)
-        lookahead = unhashed_lookahead_tokens(config)
-        rules = HashRules(self._engine.request_block_hasher, self._pool.hash_block_size, lookahead, by_content)
-        return RequestHashes(request, rules)
 
     def _leave_idle(self) -> None:
         self._checks.require(WeightCheck.SAMPLE)
@@ -308,18 +324,19 @@ class SchedulerConnector:
         """Lookups usually go ahead, and a load that proves to be for old weights fails. These cases wait instead."""
         if self._update_expected:
             self._update_expected = False
-            self._await_full_check()
+            self._await_check(WeightCheck.FULL)
         if self._identities.hashing and self._hashing_deadline and self._hashing_deadline.remaining:
             return False
         return self._identities.reported_step >= self._awaited_step
 
-    def _await_full_check(self) -> None:
+    def _await_check(self, check: WeightCheck) -> None:
         self._awaited_step = self._step + 1
-        self._checks.require(WeightCheck.FULL)
+        self._checks.require(check)
 
     def _begin_running(self, state: RequestState) -> None:
         """Only now are the request's blocks known to hold KV. Until then, another connector may be loading them."""
         self._given_loads.discard(state.request)
+        self._bursts.forget(state)
         present = state.request.num_computed_tokens
         if not self._exclusive and present > max(state.local_tokens, state.loaded_tokens):
             # Nothing says which weights that connector's KV is of.
@@ -371,6 +388,8 @@ class SchedulerConnector:
     def _wait_if_idle(self) -> None:
         awaited, self._lookups.awaited = self._lookups.awaited, []
         if not self._ran_nothing or self._lockstep:  # in lockstep, the other replicas would wait too
+            return
+        if self._loads.any_ended:
             return
         if not any(state.request.status == RequestStatus.RUNNING for state in self._requests.values()):
             wait([*awaited, *self._loads.unfinished, *self.stores.sent], _IDLE_WAIT, FIRST_COMPLETED)

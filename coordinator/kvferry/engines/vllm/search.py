@@ -34,6 +34,7 @@ class PrefixSearch:
             _GroupSearch(group, group.keys(group.hashes(state, span.start // group.block_tokens, span.stop), identity))
             for group in (groups if span else ())
         ]
+        self.interrupted = False  # the coordinator was lost before it had answered
         self.found: Future[int] = Future()  # cancelling it ends the search
         self._look_up()
 
@@ -66,6 +67,7 @@ class PrefixSearch:
 
     def _record(self, search: _GroupSearch, blocks: range, count: int) -> None:
         search.cached = blocks[:count]
-        reach = (blocks.start + count) * search.group.block_tokens if search.group.client.connected else 0
+        self.interrupted |= not search.group.client.connected
+        reach = 0 if self.interrupted else (blocks.start + count) * search.group.block_tokens
         if reach < self._end:
             self._end = reach // self._alignment * self._alignment

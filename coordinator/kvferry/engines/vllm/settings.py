@@ -6,12 +6,13 @@ accepts, and is listed. So is a setting that is covered elsewhere: by the weight
 tensors' layout.
 """
 
+import os
 from typing import Any
 
 import vllm
 from vllm import envs
 
-from kvferry.engines.common.settings import remote_code_digest, settings_digest
+from kvferry.engines.common.settings import flatten_settings, remote_code_digest, settings_digest
 from kvferry.engines.vllm.internals import has_draft_kv
 
 WEIGHTS_VERSION_OPTION = "weights_version"  # in `kv_connector_extra_config`
@@ -24,7 +25,8 @@ _NEUTRAL_SECTIONS = """
 """
 _NEUTRAL_MODEL_SETTINGS = """
     model model_weights revision code_revision hf_config_path hf_token hf_overrides hf_text_config config_format
-    served_model_name trust_remote_code runner convert seed *tokenizer* allowed_*media* *max_model_len
+    served_model_name trust_remote_code runner convert seed allowed_*media* *max_model_len
+    tokenizer tokenizer_* skip_tokenizer_init
     hf_config.max_model_len hf_config.*.max_model_len hf_config.*._name_or_path allow_deprecated_quantization
     enforce_eager return_sampling_mask max_logprobs logprobs_mode use_fp64_gumbel enable_trace_replay masked_token_ids
     disable_cascade_attn enable_prompt_embeds *generation_config enable_sleep_mode sleep_* enable_nccl_comm_suspend
@@ -95,6 +97,7 @@ def kv_settings(vllm_config: Any, model: Any) -> dict[str, object]:
     if _depends_on_max_model_len(config, model):
         settings["max_model_len"] = config.max_model_len, config.original_max_model_len == -1
     return settings | {
+        "engine": "vllm",
         "version": vllm.__version__,
         "task": (config.runner_type, config.convert_type),
         "environment": envs.compile_factors(),
@@ -105,6 +108,21 @@ def kv_settings(vllm_config: Any, model: Any) -> dict[str, object]:
 def digest(**settings: object) -> str:
     """Equal in two servers only if these settings are, apart from those that leave the KV as it is."""
     return settings_digest(settings, _IGNORED)
+
+
+def flatten(**settings: object) -> dict[str, str]:
+    """The settings that `digest` would count, by their dotted names."""
+    return flatten_settings(settings, _IGNORED)
+
+
+def implicit_settings(vllm_config: Any, hash_block_size: int) -> dict[str, object]:
+    """The settings that reach the keys through vLLM's block hashes or the cache groups, and not through `digest`."""
+    return {
+        "pipeline_parallel_size": vllm_config.parallel_config.pipeline_parallel_size,
+        "prefix_caching_hash_algo": vllm_config.cache_config.prefix_caching_hash_algo,
+        "hash_block_size": hash_block_size,
+        "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED"),
+    }
 
 
 def _depends_on_max_model_len(config: Any, model: Any) -> bool:

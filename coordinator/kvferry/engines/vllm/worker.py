@@ -12,11 +12,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from vllm.v1.kv_cache_interface import group_kernel_blocks
 
-from kvferry.client.autostart import ensure_coordinator
 from kvferry.client.worker import Worker
 from kvferry.device.compute import follow_current_streams
-from kvferry.engines.common.options import config_from
+from kvferry.engines.common.options import CoordinatorChoice
 from kvferry.engines.common.portability import NotPortable
+from kvferry.engines.common.settings import device_generation
 from kvferry.engines.common.weights import RankWeights
 from kvferry.engines.vllm import portability
 from kvferry.engines.vllm.adapters import LoadedAdapters
@@ -34,7 +34,7 @@ from kvferry.engines.vllm.messages import (
     WeightCheck,
 )
 from kvferry.engines.vllm.refusals import check_attention_backend
-from kvferry.engines.vllm.settings import WEIGHTS_VERSION_OPTION, digest, kv_settings
+from kvferry.engines.vllm.settings import WEIGHTS_VERSION_OPTION, flatten, kv_settings
 from kvferry.engines.vllm.startup import STARTUP_OPTION, model_aliases
 from kvferry.engines.vllm.weights import WeightWatcher
 from kvferry.protocol.replica import Replica
@@ -47,16 +47,11 @@ class _Step:
     metadata: StepMetadata
     fences: list[Future[None]]
     queued: bool = False  # all of its device work has been queued
-    event: torch.Event | None = None  # on an accelerator, it follows that work
 
     @property
     def fenced(self) -> bool:
         """Raises `TimedOut` if the device has stopped finishing copies, after which no block is safe to reuse."""
         return all(fence.done() and fence.result() is None for fence in self.fences)
-
-    @property
-    def finished(self) -> bool:
-        return self.queued and self.fenced and (self.event is None or self.event.query())
 
 
 class WorkerConnector:
@@ -70,12 +65,16 @@ class WorkerConnector:
         options = dict(vllm_config.kv_transfer_config.kv_connector_extra_config)
         options.pop(STARTUP_OPTION, None)
         version = options.pop(WEIGHTS_VERSION_OPTION, None)
-        self._config = config_from(options)
+        self._coordinator = CoordinatorChoice.from_options(options)
         self._rank = RankId(get_pp_group().rank_in_group, get_tp_group().rank_in_group)
-        self._settings = digest(weights_version=str(version), **kv_settings(vllm_config, vllm_worker.get_model()))
+        self._settings = flatten(
+            weights_version=None if version is None else str(version),
+            **kv_settings(vllm_config, vllm_worker.get_model()),
+        )
         self._weights = WeightWatcher(vllm_worker)
         # The ranks of a replica must agree on its name, even if the files change while they look.
         self._label: str = get_tp_group().broadcast_object(None if self._rank.tp_rank else self._weights.label(), src=0)
+        self._aliases = model_aliases(vllm_worker.vllm_config)  # a MultiConnector's copy lacks the record of them
         self._adapters = LoadedAdapters(vllm_worker.model_runner.lora_manager) if vllm_config.lora_config else None
         self._device = torch.device("cpu")
         self._workers: list[Worker] = []
@@ -91,7 +90,7 @@ class WorkerConnector:
 
     def register(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self._release()
-        address = ensure_coordinator(self._config)
+        address = self._coordinator.ensure()
         for number, group in enumerate(map(layer_group, self._kv_cache_config.kv_cache_groups)):
             # A layer that shares another's KV comes with the same tensor, and a layer of another stage with none.
             layers = {kv_caches[layer].data_ptr(): layer for layer in group.specs if layer in kv_caches}.values()
@@ -102,12 +101,14 @@ class WorkerConnector:
             self._device = tensors[0].device
             heads = self._portable_heads(number, specs, tensors)
             described = [portability.without_size(spec) if heads else spec for spec in specs.values()]
-            settings = digest(engine=self._settings, layers=described, kernels=self._kernels(specs))
+            settings = self._settings | flatten(layers=described, **self._kernels(specs, tensors))
             replica = self._replica(address, number, group.block_tokens, specs)
             heads_dim = portability.HEADS_DIM if heads else None
-            self._workers.append(Worker(replica, self._rank.tp_rank, tensors, heads_dim=heads_dim, kv_heads=heads))
+            self._workers.append(
+                Worker(replica, self._rank.tp_rank, tensors, heads_dim=heads_dim, kv_heads=heads, required=False)
+            )
             self._workers[-1].start()
-            self._groups.append(GroupInfo(number, replica, settings))
+            self._groups.append(GroupInfo(number, replica, self._rank.stage, settings))
 
     def begin_step(self, metadata: StepMetadata) -> None:
         # With speculative decoding, 0.32 and 0.33 end a step only on the last pipeline stage.
@@ -116,16 +117,16 @@ class WorkerConnector:
         self._unfinished.append(step := _Step(metadata, fences))
         if metadata.failed_loads:
             self._with_failed_loads.append(step)
+        if metadata.runs_model:
+            self._weights.note_awake()
         self._step, self._checked = metadata.step, self._weights.check(metadata.check)
 
     def end_step(self) -> None:
-        """Call once all the step's device work is queued."""
+        """Call once all the step's device work is queued. From then on, every copy waits for it on the device."""
         if not self._unfinished or (step := self._unfinished[-1]).queued:
             return
         follow_current_streams()  # vLLM makes its compute stream on first use, which may be after `register`
         step.queued = True
-        if self._device.type != "cpu":
-            step.event = torch.accelerator.current_stream(self._device).record_event()
 
     def take_failed_loads(self) -> Any:
         """vLLM reuses a failed load's blocks at once, so it hears of the failure only after the fence."""
@@ -135,7 +136,7 @@ class WorkerConnector:
         return KVConnectorTransferResults(finished_recving=failed, failed_recving=set(failed))
 
     def report(self) -> StepReport:
-        while self._unfinished and self._unfinished[0].finished:
+        while self._unfinished and self._unfinished[0].queued and self._unfinished[0].fenced:
             self._finished_step = self._unfinished.popleft().metadata.step
         weights, adapters = self._weights, self._adapters.take_changes() if self._adapters else None
         report = RankReport(self._finished_step, self._checked, weights.state, weights.sample_seconds, adapters)
@@ -172,8 +173,8 @@ class WorkerConnector:
             block_tokens,
             engine=f"{engine_id}, stage {self._rank.stage}, group {number}",
             replicated=portability.is_replicated(self._vllm_config, specs.values()),
-            aliases=model_aliases(self._vllm_config),
-            key=self._config.coordinator.key,
+            aliases=self._aliases,
+            key=self._coordinator.config.coordinator.key,
         )
 
     def _portable_heads(self, number: int, specs: dict[str, Any], tensors: list[torch.Tensor]) -> int | None:
@@ -187,10 +188,12 @@ class WorkerConnector:
                 log.info("cache group %d is shared only at this tensor-parallel size, because %s", number, reason)
             return None
 
-    def _kernels(self, specs: dict[str, Any]) -> object:
-        """Attention back ends order the inside of a block as they like, and the CPU's does so by processor."""
+    def _kernels(self, specs: dict[str, Any], tensors: list[torch.Tensor]) -> dict[str, object]:
+        """Attention back ends order the inside of a block as they like, and some do so by the processor or the GPU."""
         modules = self._vllm_config.compilation_config.static_forward_context
         backends = {layer: modules[layer].get_attn_backend() if layer in modules else None for layer in specs}
         for backend in set(backends.values()) - {None}:
             check_attention_backend(backend)
-        return backends, torch.cpu.get_capabilities()["cpu_name"] if self._device.type == "cpu" else self._device.type
+        device = torch.cpu.get_capabilities()["cpu_name"] if self._device.type == "cpu" else self._device.type
+        generations = {device_generation(tensor.dtype) for tensor in tensors}
+        return {"attention_backends": list(backends.items()), "device": device, "device_generation": generations}

@@ -12,6 +12,7 @@ import torch
 import xxhash
 
 Tensors = Mapping[str, torch.Tensor]
+UNREADABLE = torch.empty(1, device="meta")  # stands for a weight that is elsewhere, or that the engine moves about
 
 _CHUNK_SIZE = 32 << 20  # bytes hashed in one step; on an accelerator, a step needs twice this as scratch memory
 _ROW_WORDS = 1 << 14  # 32-bit words in each checksum on an accelerator

@@ -88,6 +88,8 @@ class WeightTracker:
         previous, current = self._current, self._read_all()
         if after_update and not current.complete:
             self._unseen_update = secrets.token_hex(16)
+        elif current.complete and self._loaded.complete:  # they were unreadable only while they were being replaced
+            self._unseen_update = ""
         self._current = current._replace(unseen_update=self._unseen_update)
         if self._current != previous:
             log.info("the weights have changed; KV is now shared only with servers that hold the new ones")
@@ -106,8 +108,9 @@ class WeightTracker:
 
     def _read_all(self) -> _Reading:
         started, tensors = time.monotonic(), self._tensors()
-        self._sample = write_marks(tensors), sample(tensors)
+        sampled = write_marks(tensors), sample(tensors)
         result = _Reading(fingerprint(tensors), bool(tensors) and not unreadable(tensors))
+        self._sample = sampled  # only now, or a change would be forgotten if the fingerprint failed
         self._next_full_check = started + (time.monotonic() - started) * _FULL_CHECK_SPACING
         return result
 
