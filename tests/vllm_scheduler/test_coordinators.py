@@ -117,6 +117,14 @@ def test_a_load_that_a_take_over_cuts_fails_no_request_and_the_entries_stay(
     eventually(lambda: hits(engine, PROMPT, carrying({"kvferry_store": False})) == [96])
 
 
+def test_two_servers_with_one_engine_id_are_two_replicas(vllm, coordinator):
+    first, second = (vllm(tp=2, adjust=setting("kv_transfer_config.engine_id", "prefill")) for _ in range(2))
+    first.generate(PROMPT)
+    second.generate(prompt(2, 100))
+    assert [first.generate(prompt(2, 100)).hit, second.generate(PROMPT).hit] == [96, 96]
+    assert len(coordinator.status().replicas) == 2
+
+
 def test_a_miss_and_an_abort_are_no_faults(vllm, coordinator):
     engine = vllm()
     assert hits(engine, PROMPT, {}) == [0]

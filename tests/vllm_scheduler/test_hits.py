@@ -96,7 +96,7 @@ def test_data_parallel_replicas_are_groups_that_share_the_pool(vllm, coordinator
     first, second = replica(0), replica(1)
     first.generate(prompt(1, 100))
     assert second.generate(prompt(1, 100)).hit == 96
-    assert [group.dp_rank for group in coordinator.status().replicas] == [0, 1]
+    assert sorted(group.dp_rank for group in coordinator.status().replicas) == [0, 1]
 
 
 def test_a_preempted_request_resumes_from_the_pool(vllm):

@@ -1,6 +1,7 @@
 """The connector's half in one of vLLM's workers."""
 
 import logging
+import secrets
 import socket
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -72,8 +73,11 @@ class WorkerConnector:
             **kv_settings(vllm_config, vllm_worker.get_model()),
         )
         self._weights = WeightWatcher(vllm_worker)
-        # The ranks of a replica must agree on its name, even if the files change while they look.
-        self._label: str = get_tp_group().broadcast_object(None if self._rank.tp_rank else self._weights.label(), src=0)
+        # The ranks of a replica must agree on the model's name, even if the files change while they look. Two servers
+        # may be given one engine id, and the client of one must never reach the other's ranks.
+        engine = f"{vllm_config.kv_transfer_config.engine_id} ({secrets.token_hex(4)})"
+        names = None if self._rank.tp_rank else (self._weights.label(), engine)
+        self._label, self._engine_name = get_tp_group().broadcast_object(names, src=0)
         self._aliases = model_aliases(vllm_worker.vllm_config)  # a MultiConnector's copy lacks the record of them
         self._adapters = LoadedAdapters(vllm_worker.model_runner.lora_manager) if vllm_config.lora_config else None
         self._device = torch.device("cpu")
@@ -164,14 +168,14 @@ class WorkerConnector:
             self._workers.pop().release()
 
     def _replica(self, address: str, number: int, block_tokens: int, specs: dict[str, Any]) -> Replica:
-        parallel, engine_id = self._vllm_config.parallel_config, self._vllm_config.kv_transfer_config.engine_id
+        parallel = self._vllm_config.parallel_config
         return Replica(
             address,
             self._label,
             parallel.data_parallel_index,
             parallel.tensor_parallel_size,
             block_tokens,
-            engine=f"{engine_id}, stage {self._rank.stage}, group {number}",
+            engine=f"{self._engine_name}, stage {self._rank.stage}, group {number}",
             replicated=portability.is_replicated(self._vllm_config, specs.values()),
             aliases=self._aliases,
             key=self._coordinator.config.coordinator.key,
