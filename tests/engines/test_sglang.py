@@ -366,7 +366,7 @@ def test_an_unsupported_release_is_refused_by_name(attach, monkeypatch):
 def test_a_dead_coordinator_gives_misses_until_it_is_back(attach, coordinator):
     backend, pages = store(attach(pool := mha())), indices(pool, range(3))
     os.kill(coordinator.pid, signal.SIGKILL)
-    eventually(lambda: gone(coordinator.pid))
+    eventually(lambda: not coordinator.running)
     assert backend.batch_exists(hashes(3)) == 0
     assert backend.batch_get_v1(hashes(3), pages) == backend.batch_set_v1(hashes(3), pages) == [False] * 3
     coordinator.start()

@@ -391,7 +391,7 @@ def test_a_fault_between_lookup_and_load_costs_only_the_hit(cache, model, coordi
             coordinator.clear()
         else:
             os.kill(coordinator.pid, signal.SIGKILL)
-            eventually(lambda: gone(coordinator.pid))
+            eventually(lambda: not coordinator.running)
         monkeypatch.delattr(cache._staging.cache, "load")
         return cache._staging.cache.load(*arguments)
 

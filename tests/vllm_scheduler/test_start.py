@@ -115,6 +115,14 @@ def test_the_engines_methods_can_still_be_called_from_the_api_server(vllm):
         assert method(*EngineCoreProc._convert_msgspec_args(method, arguments))
 
 
+def test_every_rank_finishes_pinning_the_pool_before_the_engine_serves(vllm, monkeypatch):
+    waits = []
+    monkeypatch.setattr("kvferry.device.cpu.CpuBackend.wait_until_pinned", lambda _, timeout: waits.append(timeout))
+    vllm((FULL, STATE), tp=2)
+    assert len(waits) == 4
+    assert all(timeout > WAIT for timeout in waits)
+
+
 def test_the_replicas_that_ray_names_start_and_share(vllm):
     first, second = (vllm(adjust=lambda config, rank=rank: _apply_dp_identity_suffix(config, rank)) for rank in (0, 1))
     assert [engine.generate(prompt(1, 100)).hit for engine in (first, second)] == [0, 96]

@@ -38,9 +38,12 @@ from kvferry.engines.vllm.refusals import check_attention_backend
 from kvferry.engines.vllm.settings import WEIGHTS_VERSION_OPTION, flatten, kv_settings
 from kvferry.engines.vllm.startup import STARTUP_OPTION, model_aliases
 from kvferry.engines.vllm.weights import WeightWatcher
+from kvferry.manager.deadline import Deadline
 from kvferry.protocol.replica import Replica
 
 log = logging.getLogger(__name__)
+
+_PINNING_TIMEOUT = 120.0  # after this many seconds the engine serves, and pinning goes on beside it
 
 
 @dataclass(slots=True)
@@ -156,6 +159,10 @@ class WorkerConnector:
 
     def _handshake(self) -> Handshake:
         self._weights.start()
+        # Pinning has gone on during vLLM's warm-up. What is left of it would hold up the first requests' kernels.
+        deadline = Deadline(_PINNING_TIMEOUT)
+        for worker in self._workers:
+            worker.wait_until_pinned(deadline.remaining)
         return Handshake(self._rank, socket.gethostname(), self._groups, self._weights.state)
 
     def _check_weights(self) -> tuple[RankId, RankWeights | None]:
