@@ -71,7 +71,7 @@ class Adoption:
             self._forest = self._find_runs(_newest_that_fit(self._forest, self._sizes, self._index.capacity))
         self.kept_blocks = len(self._forest.rows)
 
-        self._numbers = numpy.unique(self._namespace_numbers(self._forest))
+        self._numbers = numpy.array(sorted(set(self._namespace_numbers(self._forest).tolist())), numpy.uint64)
         self._namespaces = [
             NamespaceIndex(one.digest, one.page_size, one.model, number_in_record=number)
             for number in self._numbers.tolist()
@@ -115,9 +115,7 @@ class Adoption:
     def _find_runs(self, rows: Integers) -> Forest:
         if not len(rows):
             return Forest(rows, rows, rows)
-        table = self._table.view(f"V{ROW_SIZE}").take(rows).view(_ROW)  # Whole rows are copied faster than fields.
-        forest = find_runs(table, table["namespace"])
-        return forest._replace(rows=rows[forest.rows])
+        return find_runs(self._table, numpy.ascontiguousarray(self._table["namespace"]), rows)
 
     def _namespace_numbers(self, forest: Forest) -> NDArray[numpy.uint64]:
         numbers: NDArray[numpy.uint64] = self._table["namespace"][forest.rows[forest.starts]]

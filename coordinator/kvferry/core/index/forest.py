@@ -26,21 +26,22 @@ class Forest(NamedTuple):
         return numpy.cumsum(self.lengths) - self.lengths
 
 
-def find_runs(table: NDArray[numpy.void], namespaces: Hashes) -> Forest:
+def find_runs(table: NDArray[numpy.void], namespaces: Hashes, among: Integers | slice = slice(None)) -> Forest:
     """Each row of `table` starts with a block's key and its parent's key, and has a `serial` that rises with time.
 
-    `namespaces` has a number for each row. Of several rows for one block, only the newest is kept.
+    `namespaces` has a number for each row. Of several rows for one block, only the newest is kept. Rows that are
+    not `among` those given are left out.
     """
     words = table.view("<u8").reshape(len(table), -1)  # The key and the parent are two words each.
-    serials = table["serial"].astype(numpy.int64)
-    names = hash_columns(words[:, 0], words[:, 1], namespaces)
-    rows = _newest_by_name(names, serials)
-    parent_names = hash_columns(words[:, 2], words[:, 3], namespaces)
-    parents = _positions(names[rows], parent_names[rows])
-    serials = serials[rows]
-    _break_cycles(parents, serials)
-
-    heads, ranks = _divide_into_runs(parents)
+    serials = table["serial"].astype(numpy.int64)[among]
+    names = hash_columns(words[:, 0], words[:, 1], namespaces)[among]
+    rows, parents = _link_blocks(names, hash_columns(words[:, 2], words[:, 3], namespaces)[among], serials)
+    rows, serials = numpy.arange(len(table))[among][rows], serials[rows]
+    heads, ranks = _climb(_links_within_runs(parents))
+    if _has_cycle(parents, heads):
+        _break_cycles(parents, serials)
+        heads, ranks = _climb(_links_within_runs(parents))
+    heads, ranks = _cut_long_runs(heads, ranks)
     lengths = numpy.bincount(heads, minlength=len(rows))
     tails = numpy.flatnonzero(ranks == lengths[heads] - 1)
     firsts = heads[tails[numpy.argsort(serials[tails])]]
@@ -63,6 +64,21 @@ def hash_columns(*columns: Hashes) -> Hashes:
     return hashes
 
 
+def _link_blocks(names: Hashes, parent_names: Hashes, serials: Integers) -> tuple[Integers, Integers]:
+    """The rows to keep, and the position among them of each one's parent, or -1.
+
+    They stay in the table's order. A block's parent is then mostly the one before it, and needs no search.
+    """
+    by_name, is_kept = _newest_by_name(names, serials), numpy.zeros(len(names), bool)
+    is_kept[by_name] = True
+    rows, position_of_row = numpy.flatnonzero(is_kept), numpy.cumsum(is_kept) - 1
+    parents, wanted = numpy.arange(len(rows)) - 1, parent_names[rows]
+    apart = numpy.flatnonzero(numpy.append(True, wanted[1:] != names[rows[:-1]]))
+    found = _positions(names[by_name], wanted[apart])
+    parents[apart] = numpy.where(found == _NONE, _NONE, position_of_row[by_name[found]])
+    return rows, parents
+
+
 def _newest_by_name(names: Hashes, serials: Integers) -> Integers:
     """The position of the newest entry with each name, in the order of the names."""
     rows = numpy.argsort(names)
@@ -83,18 +99,30 @@ def _positions(ordered: Hashes, wanted: Hashes) -> Integers:
     return positions
 
 
-def _break_cycles(parents: Integers, serials: Integers) -> None:
+def _has_cycle(parents: Integers, heads: Integers) -> bool:
     """Damage, or keys that were given out of order, can make a block its own ancestor. It could never be evicted."""
+    is_first = heads == numpy.arange(len(heads))
+    if not is_first[heads].all():
+        return True
+    above, run_of_first = parents[is_first], numpy.cumsum(is_first) - 1
+    run_parents = numpy.where(above == _NONE, _NONE, run_of_first[heads[above]])
+    return bool((run_parents[_climb(run_parents)[0]] != _NONE).any())
+
+
+def _break_cycles(parents: Integers, serials: Integers) -> None:
     backwards = (parents != _NONE) & (serials[parents] >= serials)  # Every cycle has such a link.
-    if backwards.any():
-        tops, _ = _climb(parents)
-        parents[backwards & (parents[tops] != _NONE)] = _NONE
+    tops, _ = _climb(parents)
+    parents[backwards & (parents[tops] != _NONE)] = _NONE
 
 
-def _divide_into_runs(parents: Integers) -> tuple[Integers, Integers]:
-    """For each block, the first block of its run, and its position in that run. A run ends where prompts fork."""
+def _links_within_runs(parents: Integers) -> Integers:
+    """A run ends where prompts fork."""
     children = numpy.bincount(parents + 1, minlength=len(parents) + 1)[parents + 1]
-    heads, ranks = _climb(numpy.where(children == 1, parents, _NONE))
+    return numpy.where(children == 1, parents, _NONE)
+
+
+def _cut_long_runs(heads: Integers, ranks: Integers) -> tuple[Integers, Integers]:
+    """`heads` has the first block of each block's run, and `ranks` its position in that run."""
     if ranks.max() >= _MAX_RUN:
         lengths = numpy.bincount(heads, minlength=len(heads))
         places = (numpy.cumsum(lengths) - lengths)[heads] + ranks

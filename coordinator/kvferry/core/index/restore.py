@@ -44,9 +44,10 @@ class Contents(NamedTuple):
                 gc.enable()
 
     def blocks_by_page_size(self) -> Iterator[tuple[int, Integers]]:
-        sizes, size_of_namespace = numpy.unique([one.page_size for one in self.namespaces], return_inverse=True)
+        sizes = sorted({one.page_size for one in self.namespaces})
+        size_of_namespace = numpy.searchsorted(sizes, [one.page_size for one in self.namespaces])
         for which, blocks in groups(numpy.repeat(size_of_namespace[self.namespace_of], self.forest.lengths)):
-            yield int(sizes[which]), blocks
+            yield sizes[which], blocks
 
     def _make_runs(self, is_leaf: NDArray[numpy.bool_]) -> NDArray[numpy.object_]:
         """The runs, numbered from 1 and linked to their parents. The leaves are marked as queued."""
