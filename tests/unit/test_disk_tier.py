@@ -1,6 +1,7 @@
 """The disk tier on real files, with this test as the core: its events run only when the test asks."""
 
 import errno
+import fcntl
 import mmap
 import os
 import random
@@ -259,6 +260,16 @@ def test_a_deleted_lock_file_is_locked_again_and_costs_nothing(disk, path):
     assert (disk.flush(), disk.read()) == (None, 8)
     with pytest.raises(ConfigError, match="another coordinator owns"):
         Disk(path)
+
+
+def test_a_start_waits_for_the_lock_of_an_owner_that_is_dying(disk, path):
+    disk.flush()
+    disk.close()
+    with (path / "kvferry.lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        threading.Timer(0.2, lock.close).start()
+        with closing(Disk(path)) as successor:
+            assert successor.read() == 8
 
 
 @pytest.mark.parametrize(("call", "number"), [("open", errno.EMFILE), ("preadv", errno.ENOMEM), ("preadv", errno.EIO)])

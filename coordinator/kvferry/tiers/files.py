@@ -17,6 +17,7 @@ from kvferry.units import Size
 STRIPE = 4 << 20
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
+_LOCK_TIMEOUT = 2.0  # A killed coordinator's locks are freed one by one, so its successor may find this one held.
 _MAX_SIZE = Size(1 << 50)  # The index reserves address space for every slot, and that runs out.
 _LAST_CLEAR = f"kvferry-v{VERSION}-cleared"  # It has the number of the last clear that reached the tables.
 _MAX_BUFFERS = os.sysconf("SC_IOV_MAX")
@@ -161,7 +162,7 @@ class Files:
         for folder in self._folders:
             if create:
                 folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            folder.lock()
+            folder.lock(_LOCK_TIMEOUT if create else 0)
         if not create and not self._folders[0].in_place:
             with suppress(OSError):  # Later clears will not reach the former folder, which may still come back.
                 self.tables.erase(None)

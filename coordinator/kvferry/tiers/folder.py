@@ -4,11 +4,13 @@ import errno
 import fcntl
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kvferry.errors import ConfigError
+from kvferry.manager.deadline import Deadline
 
 VERSION = 1
 FILE_NAME = re.compile(r"kvferry-v(?P<version>\d+)-(?:(?P<stripe>\d+of\d+)\.data|(?P<slot_size>[1-9]\d*)\.table|.*)")
@@ -69,13 +71,13 @@ class Folder:
                     "folders in the same order, or delete their kvferry-* files to start afresh"
                 )
 
-    def lock(self) -> None:
+    def lock(self, timeout: float = 0.0) -> None:
         """Become the one owner of the folder that is at the path now."""
         if self._lock and self._lock.in_place:
             return
         fd = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _lock_file(fd, Deadline(timeout))
         except OSError as error:
             os.close(fd)
             if isinstance(error, BlockingIOError):
@@ -158,3 +160,12 @@ class Folder:
         if self._folder is None:
             raise OSError(errno.EBADF, "the disk tier is closed")
         return os.open(name, flags | os.O_NOFOLLOW, 0o600, dir_fd=self._folder.fd)
+
+
+def _lock_file(fd: int, deadline: Deadline) -> None:
+    while deadline.remaining:
+        with suppress(BlockingIOError):
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        time.sleep(0.01)
+    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
