@@ -39,7 +39,7 @@ def wait_for(condition: Callable[[], object], what: str) -> None:
     deadline = time.monotonic() + TIMEOUT
     while not condition():
         if time.monotonic() > deadline:
-            raise Unavailable(f"LMCache did not {what} in {TIMEOUT:g} s")
+            raise Unavailable(f"could not {what} in {TIMEOUT:g} s")
         time.sleep(0.001)
 
 
@@ -54,7 +54,7 @@ class LMCache(Cache):
         stack.callback(self._worker.shutdown)
         layers = {str(layer): tensor for layer, tensor in enumerate(kv.tensors)}
         self._worker.register_kv_caches(layers, layout_hints={"kv_layout": "NHD"})
-        self._folder, self._chunks, self._synced = folder, 0, set[Path]()
+        self._folder, self.chunks, self._synced = folder, 0, set[Path]()
         self._stored: list[Prompt] = []
         self._locked: dict[bytes, tuple[str, bytes, int]] = {}  # a lookup's request, tokens and hit, by prompt
         self._requests: list[str] = []
@@ -65,7 +65,7 @@ class LMCache(Cache):
         if not self._worker.store_futures.pop(request).result(TIMEOUT):
             raise Unavailable("LMCache refused a store")
         self._stored.append(prompt)
-        self._chunks += len(prompt.blocks) // self._worker.blocks_in_chunk
+        self.chunks += len(prompt.blocks) // self._worker.blocks_in_chunk
 
     def lookup(self, prompt: Prompt) -> int:
         request, packed = self._request(), pack_token_ids(prompt.tokens)
@@ -83,7 +83,7 @@ class LMCache(Cache):
     def flush(self) -> None:
         """It has no call for this, so its files are counted, and then synced as kvferry's are."""
         if self._folder:
-            wait_for(lambda: len(self._files()) >= self._chunks, "write its files")
+            wait_for(lambda: len(self._files()) >= self.chunks, "get LMCache's files written")
             for path in self._files() - self._synced:
                 with path.open("rb") as file:
                     os.fsync(file.fileno())
@@ -104,7 +104,7 @@ class LMCache(Cache):
     def finish_requests(self) -> None:
         """Its stores become visible a little after they are reported done, and its lookups hold locks."""
         while self._stored:
-            wait_for(partial(self._is_visible, self._stored.pop()), "show a store")
+            wait_for(partial(self._is_visible, self._stored.pop()), "see a store of LMCache's")
         self._end_requests()
 
     def _is_visible(self, prompt: Prompt) -> bool:
@@ -148,26 +148,37 @@ def server(options: list[str]) -> Iterator[str]:
 
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         try:
-            wait_for(listens, "start")
+            wait_for(listens, "start LMCache")
             yield f"tcp://127.0.0.1:{port}"
         finally:
             process.kill()
 
 
 @contextmanager
-def cache(kv: SyntheticKv, model: ModelConfig, overrides: Mapping[str, object], **disk: bool) -> Iterator[LMCache]:
-    config, segment = Config.load(None, overrides), f"kvferry-bench-{uuid.uuid4().hex}"
-    folder = Path(f"{config.disk.path}-{segment}") if config.disk.path else None
+def open_lmcache(
+    kv: SyntheticKv, model: ModelConfig, pool_size: int, adapter: Mapping[str, Any] | None
+) -> Iterator[LMCache]:
+    """`adapter` describes its lower tier."""
+    segment = f"kvferry-bench-{uuid.uuid4().hex}"
     options = (
-        f"--l1-size-gb {config.host.size / 2**30} --no-l1-use-lazy --eviction-policy LRU --disable-observability "
+        f"--l1-size-gb {pool_size / 2**30} --no-l1-use-lazy --eviction-policy LRU --disable-observability "
         f"--eviction-trigger-watermark 1 --supported-transfer-mode engine_driven --shm-name {segment}"
     ).split()
-    if folder:
-        folder.mkdir()
-        options += "--l2-adapter", msgspec.json.encode({"type": "fs_native", "base_path": str(folder), **disk}).decode()
+    if adapter:
+        options += "--l2-adapter", msgspec.json.encode(adapter).decode()
+    folder = Path(adapter["base_path"]) if adapter and "base_path" in adapter else None
     with ExitStack() as stack:
         stack.callback(_remove_segments, segment)
-        peer = LMCache(stack, stack.enter_context(server(options)), kv, model, folder)
+        yield LMCache(stack, stack.enter_context(server(options)), kv, model, folder)
+
+
+@contextmanager
+def cache(kv: SyntheticKv, model: ModelConfig, overrides: Mapping[str, object], **disk: bool) -> Iterator[LMCache]:
+    config, adapter = Config.load(None, overrides), None
+    if config.disk.path:
+        (folder := Path(f"{config.disk.path}-{uuid.uuid4().hex}")).mkdir()
+        adapter = {"type": "fs_native", "base_path": str(folder), **disk}
+    with open_lmcache(kv, model, config.host.size, adapter) as peer:
         _warm(peer, config.host.size)
         yield peer
 

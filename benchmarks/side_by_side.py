@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 import psutil
 from chart import draw
+from msgspec.structs import replace
 from tables import SPEED_SUITES, Results, Run, judge, rewrite
 
 from kvferry.cli.benchmarks import Measurement
@@ -20,7 +21,7 @@ from kvferry.units import Size
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS, PAGE, CHART = ROOT / "benchmarks/figures.json", ROOT / "docs/benchmarks.md", ROOT / "docs/benchmarks.svg"
-PEER_SUITES = {"copy", "lookup", "dispatcher", "disk"}
+PEER_FILES = dict.fromkeys(["copy", "lookup", "dispatcher", "disk"], "lmcache_peer.py") | {"peers": "fleet_peers.py"}
 
 
 def main() -> None:
@@ -28,13 +29,13 @@ def main() -> None:
     parser.add_argument("suites", metavar="SUITE", nargs="*", help=f"default: {', '.join(SPEED_SUITES)}")
     parser.add_argument("--baseline", metavar="FILE", help="a Python file whose measure(tp) times a polling queue")
     parser.add_argument("--folder", default=".", help="where the disk suite makes about 15 GiB of files")
-    parser.add_argument("--no-lmcache", action="store_true", help="leave out LMCache, whose environment takes 4 GB")
+    parser.add_argument("--no-lmcache", action="store_true", help="leave out LMCache and Mooncake, which take 4 GB")
     parser.add_argument("--redraw", action="store_true", help="measure nothing; rewrite docs/ from the kept figures")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SPEED_SUITES):
         parser.error(f"cannot run {', '.join(sorted(unknown))}; choose from {', '.join(SPEED_SUITES)}")
     suites = () if arguments.redraw else arguments.suites or SPEED_SUITES
-    with_peer = set() if arguments.no_lmcache else PEER_SUITES.intersection(suites)
+    with_peer = set() if arguments.no_lmcache else PEER_FILES.keys() & suites
     if with_peer:
         subprocess.run([ROOT / "launch/setup-vllm", "lmcache"], check=True)
 
@@ -59,14 +60,23 @@ def measure(suite: str, arguments: argparse.Namespace, *, with_peer: bool) -> Ru
     python = ROOT / ".venvs/lmcache/bin/python" if with_peer else Path(sys.executable)
     command = [str(python), "-m", "kvferry", "bench", suite, "--json", "-", "--folder", arguments.folder]
     command += ["--baseline", arguments.baseline] if arguments.baseline else []
-    command += ["--peer", str(ROOT / "benchmarks/lmcache_peer.py")] if with_peer else []
+    peer = ["--peer", str(ROOT / "benchmarks" / PEER_FILES[suite])] if with_peer else []
+    if suite != "peers":
+        return Run(machine(), run([*command, *peer]))
+    isolated = str(ROOT / "benchmarks/isolated")
+    figures = run([isolated, "unlimited", *command, *peer])
+    figures += [replace(one, name=f"{one.name}, 5 Gbit/s") for one in run([isolated, "5gbit", *command])]
+    return Run(machine(), figures)
+
+
+def run(command: list[str]) -> list[Measurement]:
     started = time.monotonic()
     output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
     figures = msgspec.json.decode(output, type=dict[str, list[Measurement]])["figures"]
     for measurement in figures:
         print(" ", *filter(None, measurement.row()), sep=" | ", flush=True)
     print(f"  in {time.monotonic() - started:.0f} s", flush=True)
-    return Run(machine(), figures)
+    return figures
 
 
 def machine() -> str:

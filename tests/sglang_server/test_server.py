@@ -133,8 +133,16 @@ class TestOneServer:
         assert reused(server, FIRST, 1) == HIT
 
 
-class TestACopyElsewhere:
+class TestAnotherSize:
     """It needs what `TestOneServer` has stored."""
+
+    def test_two_ranks_hit_what_one_stored(self, home, coordinator):
+        with Server(home / "first", home / "size.log", coordinator.address, ranks=2) as server:
+            assert [reused(server, FIRST, number) for number in (1, 3)] == [HIT, 0]
+
+
+class TestACopyElsewhere:
+    """It needs what `TestOneServer` and `TestAnotherSize` have stored."""
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -148,6 +156,9 @@ class TestACopyElsewhere:
 
     def test_it_hits_what_the_original_stored(self, server):
         assert reused(server, FIRST, 1) == HIT
+
+    def test_it_hits_what_two_ranks_stored(self, server):
+        assert reused(server, FIRST, 3) == HIT
 
     def test_it_shares_with_the_original_after_the_same_update(self, server, home):
         server.call("update_weights_from_disk", model_path=str(home / "second"))

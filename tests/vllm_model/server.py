@@ -14,6 +14,7 @@ import torch
 import transformers
 from prometheus_client.parser import text_string_to_metric_families
 
+import kvferry
 from support import ROOT, eventually
 
 _ARGUMENTS = [
@@ -52,6 +53,14 @@ def save_random_model(config, folder):
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return str(folder)
+
+
+def stop_coordinator(admin):
+    """One that a server has started outlives it."""
+    with suppress(kvferry.Unavailable):
+        process = psutil.Process(admin.status().pid)
+        process.terminate()
+        eventually(lambda: not process.is_running() or process.status() == psutil.STATUS_ZOMBIE)
 
 
 class Server:

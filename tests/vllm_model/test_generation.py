@@ -4,15 +4,13 @@ import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import cache
 
-import psutil
 import pytest
 import safetensors.torch
 import torch
 import transformers
-from server import TINY, Answer, Server, prompt, save_random_model
+from server import TINY, Answer, Server, prompt, save_random_model, stop_coordinator
 
 import kvferry
 from kvferry.device.host_pool import PoolMapping
@@ -55,13 +53,6 @@ def spoil_the_pool(coordinator):
     link.close()
 
 
-def stop_coordinator():
-    with suppress(kvferry.Unavailable):
-        process = psutil.Process(kvferry.Admin().status().pid)
-        process.terminate()
-        eventually(lambda: not process.is_running() or process.status() == psutil.STATUS_ZOMBIE)
-
-
 @pytest.mark.parametrize("shape", SHAPES)
 def test_tokens_are_the_same_after_a_hit_a_restart_a_read_from_disk_and_a_kill(folder, stack, start, shape):
     model = SHAPES[shape][0]
@@ -70,7 +61,7 @@ def test_tokens_are_the_same_after_a_hit_a_restart_a_read_from_disk_and_a_kill(f
     one, other = (0, 1) if shape == "dp2" else (None, None)
     settings = POOL | {"disk.path": folder / "disk", "disk.size": "1GiB"}
     arguments = [*SHAPES[shape], *(f"--set={key}={value}" for key, value in settings.items())]
-    stack.callback(stop_coordinator)
+    stack.callback(stop_coordinator, kvferry.Admin())
 
     with Server(*arguments) as server:  # starts a coordinator
         assert server.generate(PROMPT, new=130, replica=one) == Answer(0, first)
@@ -82,7 +73,7 @@ def test_tokens_are_the_same_after_a_hit_a_restart_a_read_from_disk_and_a_kill(f
         eventually(lambda: at_rest(kvferry.Admin().status()))
         eventually(lambda: server.metric("vllm:kvferry_loads_total") == 2)
 
-    stop_coordinator()
+    stop_coordinator(kvferry.Admin())
     coordinator = start(settings)  # its pool is empty, because no worker is left to keep the last one
     with Server(*arguments) as server, ThreadPoolExecutor() as threads:  # joins it
         assert server.generate(PROMPT) == hit

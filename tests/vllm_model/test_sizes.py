@@ -2,8 +2,13 @@
 
 import pytest
 import transformers
-from server import TINY, Answer, Server, prompt, save_random_model
+from server import TINY, Answer, Server, prompt, save_random_model, stop_coordinator
 
+import kvferry
+from fleets import KEY
+from namespaces import Network, needs_namespaces
+from redis_servers import Server as RedisServer
+from redis_servers import needs_redis
 from support import eventually
 
 pytestmark = pytest.mark.timeout(900)
@@ -46,3 +51,49 @@ def test_hits_and_handoffs_cross_sizes_both_ways(start, folder, kv_heads):
             tokens, answer = next(expected)
             assert decode(reader, tokens, writer.prefill(tokens)) == Answer(len(tokens) - 1, answer)
         eventually(lambda: coordinator.status().counters["handoffs: delivered"] == 2)
+
+
+@needs_redis
+@needs_namespaces
+def test_one_rank_prefills_on_one_host_and_two_ranks_decode_on_another(stack, folder, monkeypatch):
+    model, network = save_model(folder, kv_heads=4), Network(stack)
+    first, second, third, _ = zip(PROMPTS, uncached_tokens(model), strict=True)
+    with network.entered():
+        directory = RedisServer(stack, folder, "--bind", "127.0.0.1", network.address, "--protected-mode", "no")
+    monkeypatch.setenv("KVFERRY_PEERS_DIRECTORY", f"redis://{network.address}:{directory.port}")
+    monkeypatch.setenv("KVFERRY_PEERS_KEY", KEY)
+
+    def serve(host, *arguments):
+        """The server starts its host's coordinator. Its own port is on that host's loopback."""
+        admin = kvferry.Admin(address := str(folder / f"{host.address}.sock"))
+        settings = {"host.size": "64MiB", "coordinator.address": address, "peers.address": f"{host.address}:7700"}
+        stack.callback(stop_coordinator, admin)
+        with host.entered():
+            options = (f"--set={key}={value}" for key, value in settings.items())
+            return stack.enter_context(Server(model, *arguments, *options)), admin
+
+    here, there = network.add_host(), network.add_host()
+    producer, producers_host = serve(here, "--role", "kv_producer")
+    consumer, consumers_host = serve(there, "--role", "kv_consumer", *TWO_RANKS)
+
+    def prefill(tokens):
+        with here.entered():
+            return producer.prefill(tokens)
+
+    with there.entered():
+        tokens, answer = first
+        assert decode(consumer, tokens, prefill(tokens)) == Answer(len(tokens) - 1, answer)
+        eventually(lambda: producers_host.status().counters.get("handoffs: delivered") == 1)
+        assert consumers_host.status().counters["peers_read_bytes"] == producers_host.status().counters["lent_bytes"]
+
+        tokens, answer = second  # an ordinary hit, with no handle
+        with here.entered():
+            producer.generate(tokens)
+            producer.forget()
+        producers_host.flush()
+        assert consumer.generate(tokens) == Answer(HIT, answer)
+
+        tokens, answer = third
+        params = prefill(tokens)
+        with network.without(here):
+            assert decode(consumer, tokens, params) == Answer(0, answer)

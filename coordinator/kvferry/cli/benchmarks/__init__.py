@@ -20,6 +20,7 @@ _LONG_SUITES = (
     "sizes",
     "disk",
     "remote",
+    "peers",
     "gpu",
     "latency",
     "faults",
@@ -33,6 +34,7 @@ _LONG_SUITES = (
 SUITES = (*QUICK_SUITES, *_LONG_SUITES)
 OURS = "kvferry"
 LLAMA_3_8B = ModelConfig("Llama-3-8B", layers=32, kv_heads=8, head_dim=128, dtype="bfloat16", block_tokens=16)
+MODELS_BY_PAGE_SIZE = {"2 MiB": LLAMA_3_8B, "64 KiB": msgspec.structs.replace(LLAMA_3_8B, layers=2, head_dim=64)}
 
 Samples = Mapping[
     str, Sequence[float]

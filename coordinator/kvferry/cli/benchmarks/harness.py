@@ -114,7 +114,8 @@ class KvferryCache(Cache):
         self.client.load(self.client.keys(prompt.tokens), prompt.blocks).result()
 
     def flush(self) -> None:
-        if self.coordinator.config.disk.path or self.coordinator.config.remote.url:
+        config = self.coordinator.config
+        if config.disk.path or config.remote.url or config.peers.address:
             self.coordinator.flush(timeout=600)
 
     def drop_from_memory(self) -> None:

@@ -1,18 +1,14 @@
 """A load from the remote tier, against the client library's bare pipelined reads of the same bytes."""
 
-import shutil
-import socket
 import statistics
-import subprocess
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
-from importlib.util import find_spec
 from typing import Any
 
 from kvferry.cli.benchmarks import LLAMA_3_8B, OURS, Measurement, throughput, timed
 from kvferry.cli.benchmarks.harness import open_kvferry
+from kvferry.cli.launcher.redis_server import REQUIREMENTS, find_program, redis_server
 from kvferry.cli.launcher.synthetic import SyntheticKv
 
 _SIZE = 512 << 20
@@ -21,12 +17,11 @@ _PIPELINE_DEPTHS = (4, 32, 256)  # the fastest is the reference
 
 
 def measure(arguments: Namespace) -> Iterator[Measurement]:
-    program = shutil.which("valkey-server") or shutil.which("redis-server")
-    if not program or not find_spec("redis"):
-        print("Skipped: it needs valkey-server or redis-server, and the remote extra.", file=sys.stderr)
+    if not (program := find_program()):
+        print(f"Skipped: it needs {REQUIREMENTS}.", file=sys.stderr)
         return
     kv, rounds = SyntheticKv(LLAMA_3_8B, 1, 0, _SIZE // LLAMA_3_8B.shard_size(1)), []
-    with _server(program) as (url, client):
+    with redis_server(program) as (url, client):
         settings = {"host.size": _SIZE, "remote.url": url}
         with open_kvferry(kv, LLAMA_3_8B, settings) as writer:
             writer.time_stores(prompts := writer.prompts(0, 1))
@@ -50,21 +45,3 @@ def _bare(client: Any, names: list[bytes], depth: int) -> float:
             pipeline.execute()
 
     return timed(read)
-
-
-@contextmanager
-def _server(program: str) -> Iterator[tuple[str, Any]]:
-    import redis
-    from redis.backoff import ConstantBackoff
-    from redis.retry import Retry
-
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
-        try:
-            with redis.Redis("127.0.0.1", port, retry=Retry(ConstantBackoff(0.1), 100)) as client:
-                client.ping()
-                yield f"redis://127.0.0.1:{port}", client
-        finally:
-            server.kill()

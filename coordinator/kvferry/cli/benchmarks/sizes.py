@@ -2,7 +2,8 @@
 
 import random
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
 from itertools import count
@@ -10,7 +11,7 @@ from itertools import count
 from msgspec.structs import replace
 
 from kvferry.cli.benchmarks import (
-    LLAMA_3_8B,
+    MODELS_BY_PAGE_SIZE,
     OURS,
     Measurement,
     alternate,
@@ -23,22 +24,19 @@ from kvferry.client.client import Client
 from kvferry.client.worker import Worker
 from kvferry.config import ModelConfig
 from kvferry.errors import Unavailable
+from kvferry.protocol.keys import KEY_SIZE, Keys
 from kvferry.protocol.replica import Replica
 
 SAME_SIZE, UNNAMED_HEADS = "stored at the same size", "heads not named"
-_MODELS = {
-    "2 MiB": replace(LLAMA_3_8B, portable=True),
-    "64 KiB": replace(LLAMA_3_8B, portable=True, layers=2, head_dim=64),
-}
 _CROSSINGS = (1, 2), (8, 2), (2, 1), (1, 8)  # the size that stores, and the size that loads
 _LAYOUTS = {"heads first": True, "tokens first": False}  # vLLM's LBHNC and LBNHC
 _SIZE = 128 << 20  # of a prompt
-_ROUNDS, _WARM_UP = 11, 1
+_ROUNDS, _WARM_UP = 9, 3  # The first rounds fill the pool.
 _prompt_numbers = count()
 
 
 class _Engine:
-    """A replica whose ranks are all in this process."""
+    """A replica whose ranks are all in this process. Every prompt has the same contents, under keys of its own."""
 
     def __init__(
         self, stack: ExitStack, address: str, model: ModelConfig, tp: int, heads_first: bool, names_heads: bool = True
@@ -46,62 +44,72 @@ class _Engine:
         replica = Replica(address, model.name, 0, tp, model.block_tokens, engine=f"{tp} {heads_first} {names_heads}")
         blocks = _SIZE // model.shard_size(1)
         self._blocks = random.Random(tp).sample(range(blocks), blocks)
+        self._contents = random.Random(0).randbytes(blocks * KEY_SIZE)
         self._ranks = [SyntheticKv(model, tp, rank, blocks, heads_first=heads_first) for rank in range(tp)]
         for rank, kv in enumerate(self._ranks):
+            kv.fill(self._contents, self._blocks)
             worker = kv.worker(replica, rank) if names_heads else Worker(replica, rank, kv.tensors, kv.block_dim)
             stack.enter_context(worker)
         self._client = stack.enter_context(Client(replica))
 
-    def time_store(self, prompt: list[bytes]) -> float:
-        keys = self._client.keys_from_hashes(prompt)
-        for kv in self._ranks:
-            kv.fill(keys.packed, self._blocks)
-        return timed_from_rest(lambda: self._client.store(keys, self._blocks).result())
+    def new_prompt(self) -> Keys:
+        return self._client.keys_from_hashes([str(block) for block in self._blocks], salt=str(next(_prompt_numbers)))
 
-    def time_load(self, prompt: list[bytes]) -> float:
-        keys = self._client.keys_from_hashes(prompt)
+    def time_store(self, keys: Keys) -> float:
+        return self._time(partial(self._client.store, keys, self._blocks))
+
+    def time_load(self, keys: Keys) -> float:
+        return self._time(partial(self._client.load, keys, self._blocks))
+
+    def time_both(self) -> tuple[float, float]:
+        return self.time_store(keys := self.new_prompt()), self.time_load(keys)
+
+    def check(self, keys: Keys) -> None:
         for kv in self._ranks:
             kv.scrub(self._blocks)
-        seconds = timed_from_rest(lambda: self._client.load(keys, self._blocks).result())
-        if any(kv.count_wrong(keys.packed, self._blocks) for kv in self._ranks):
-            raise Unavailable("the benchmark's load was short or wrong")
-        return seconds
+        self.time_load(keys)
+        if any(kv.count_wrong(self._contents, self._blocks) for kv in self._ranks):
+            raise Unavailable("the benchmark's load was wrong")
 
-    def new_prompt(self) -> list[bytes]:
-        number = next(_prompt_numbers)
-        return [f"{number} {block}".encode() for block in self._blocks]
+    def _time(self, start: Callable[[], Future[int]]) -> float:
+        counts: list[int] = []
+        seconds = timed_from_rest(lambda: counts.append(start().result()))
+        if counts != [len(self._blocks)]:
+            raise Unavailable("the benchmark's transfer was short")
+        return seconds
 
 
 def measure(arguments: Namespace) -> Iterator[Measurement]:
-    for page, model in _MODELS.items():
-        with private_coordinator({"host.size": 3 * _SIZE}) as coordinator:
+    for page, plain in MODELS_BY_PAGE_SIZE.items():
+        model = replace(plain, portable=True)
+        with private_coordinator({"host.size": 4 * _SIZE}) as coordinator:
             yield from _across_sizes(coordinator.address, page, model)
             for layout, heads_first in _LAYOUTS.items():
-                for tp in 1, 2:
-                    yield from _cost(coordinator.address, f"{page} pages, TP={tp}, {layout}", model, tp, heads_first)
+                yield from _cost(coordinator.address, f"{page} pages at TP=2, {layout}", model, heads_first)
 
 
 def _across_sizes(address: str, page: str, model: ModelConfig) -> Iterator[Measurement]:
     """The tensors have their tokens first, as vLLM's do by default."""
     with ExitStack() as stack:
         engines = {tp: _Engine(stack, address, model, tp, heads_first=False) for tp in (1, 2, 8)}
+        prompts = {tp: engine.new_prompt() for tp, engine in engines.items()}
+        for tp, engine in engines.items():
+            engine.time_store(prompts[tp])
         for stored, loaded in _CROSSINGS:
-            writers = {OURS: engines[stored], SAME_SIZE: engines[loaded]}
-            sides = {side: partial(_turn, writer, engines[loaded]) for side, writer in writers.items()}
-            _, loads = alternate(sides, _ROUNDS, _WARM_UP)
+            engines[loaded].check(prompts[stored])
+            sides = {OURS: prompts[stored], SAME_SIZE: prompts[loaded]}
+            turns = {side: partial(_load, engines[loaded], keys) for side, keys in sides.items()}
+            [loads] = alternate(turns, _ROUNDS, _WARM_UP)
             yield from throughput(f"Load {page} pages of TP={stored} at TP={loaded}", loads, _SIZE)
 
 
-def _cost(address: str, what: str, model: ModelConfig, tp: int, heads_first: bool) -> Iterator[Measurement]:
+def _cost(address: str, what: str, model: ModelConfig, heads_first: bool) -> Iterator[Measurement]:
     with ExitStack() as stack:
-        engines = {
-            side: _Engine(stack, address, model, tp, heads_first, side == OURS) for side in (OURS, UNNAMED_HEADS)
-        }
-        stores, loads = alternate({side: partial(_turn, one, one) for side, one in engines.items()}, _ROUNDS, _WARM_UP)
+        engines = {side: _Engine(stack, address, model, 2, heads_first, side == OURS) for side in (OURS, UNNAMED_HEADS)}
+        stores, loads = alternate({side: engine.time_both for side, engine in engines.items()}, _ROUNDS, _WARM_UP)
     yield from throughput(f"Store {what}", stores, _SIZE)
     yield from throughput(f"Load {what}", loads, _SIZE)
 
 
-def _turn(writer: _Engine, reader: _Engine) -> tuple[float, float]:
-    prompt = writer.new_prompt()
-    return writer.time_store(prompt), reader.time_load(prompt)
+def _load(engine: _Engine, keys: Keys) -> list[float]:
+    return [engine.time_load(keys)]

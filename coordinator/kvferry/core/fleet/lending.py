@@ -114,8 +114,8 @@ class Lender:
 
     def _find_namespace(self, wanted: PeerNamespace) -> NamespaceIndex | None:
         """If the pool has none, it is one outside the index, which serves to ask the disk. A caller creates nothing."""
-        described = NamespaceIndex(wanted.digest, wanted.page_size, wanted.model)
-        found = self._host.index.find_namespace(wanted.digest) or described
+        found = self._host.index.find_namespace(wanted.digest)
+        found = found or NamespaceIndex(wanted.digest, wanted.page_size, wanted.model)
         agrees = (found.page_size, found.model) == (wanted.page_size, wanted.model)
         return found if agrees and self.is_current(wanted) else None
 
