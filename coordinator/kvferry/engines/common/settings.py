@@ -9,6 +9,7 @@ import re
 import secrets
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,7 @@ def flatten_settings(settings: Mapping[str, object], ignored: Iterable[str] = ()
     any depth. `ignored` holds paths such as "cache.block_size", in which `*` matches anything. Ignoring a path ignores
     all that is inside it. A value that cannot be described is equal to no value in any other process.
     """
-    is_ignored = re.compile("|".join(map(fnmatch.translate, ignored)) or "(?!)").match
+    is_ignored = _matcher(tuple(ignored))
     flat: dict[str, str] = {}
     for name, value in settings.items():
         _flatten(name, value, is_ignored, flat, ())
@@ -65,6 +66,14 @@ def device_generation(kv_dtype: torch.dtype) -> object:
     The scales and layout of quantized KV can depend on the GPU. NVFP4's differ between SM90, SM100 and SM120.
     """
     return None if kv_dtype in PLAIN_DTYPES or not torch.cuda.is_available() else torch.cuda.get_device_capability()
+
+
+@cache
+def _matcher(patterns: tuple[str, ...]) -> Callable[[str], object]:
+    """Most patterns are plain names, and compiling those too would take longer than all else at an engine's start."""
+    names = frozenset(patterns)
+    wild = re.compile("|".join(fnmatch.translate(one) for one in patterns if "*" in one) or "(?!)")
+    return lambda path: path in names or wild.match(path)
 
 
 def _flatten(

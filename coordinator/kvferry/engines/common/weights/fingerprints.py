@@ -19,6 +19,8 @@ _ROW_WORDS = 1 << 14  # 32-bit words in each checksum on an accelerator
 _SAMPLED_VALUES = 32  # from each tensor
 _PARALLEL_FROM = 16 << 20  # bytes, below which starting threads takes longer than hashing
 _PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
+# The engines' parameters are subclasses that pass every call through Python, which would triple the cost of a sample.
+_as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 
 
 def model_tensors(model: torch.nn.Module, prefix: str = "", *, all_buffers: bool = False) -> dict[str, torch.Tensor]:
@@ -73,10 +75,11 @@ def fingerprint(tensors: Tensors) -> str:
 def sample(tensors: Tensors) -> str:
     """A digest of a few values from every tensor. It is equal for copies of a model, and on every device."""
     groups: defaultdict[object, list[torch.Tensor]] = defaultdict(list)
-    for tensor in tensors.values():
-        for part in _unwrap(tensor):
-            if _is_readable(part):
-                groups[part.device, part.dtype].append(_sampled_values(part))
+    with _as_plain_tensors():
+        for tensor in tensors.values():
+            for part in _unwrap(tensor):
+                if _is_readable(part):
+                    groups[part.device, part.dtype].append(_sampled_values(part))
     digest = hashlib.sha256()
     for views in groups.values():
         digest.update(torch.cat(views).view(torch.uint8).cpu().numpy().data)
@@ -85,7 +88,8 @@ def sample(tensors: Tensors) -> str:
 
 def write_marks(tensors: Tensors) -> list[tuple[int, int]]:
     """Changes when a tensor is replaced, or written in a way that torch counts. A write through `.data` is not."""
-    return [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors.values()]
+    with _as_plain_tensors():
+        return [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors.values()]
 
 
 def _unwrap(tensor: Any) -> list[torch.Tensor]:
@@ -105,9 +109,8 @@ def _is_readable(tensor: torch.Tensor) -> bool:
 
 
 def _sampled_values(tensor: torch.Tensor) -> torch.Tensor:
-    if type(tensor) not in _PLAIN_TYPES or tensor.dtype.itemsize == 1:  # torch cannot join some one-byte dtypes
-        tensor = _plain(tensor)
-        tensor = tensor.view(torch.uint8) if tensor.dtype.itemsize == 1 else tensor
+    if tensor.dtype.itemsize == 1:  # torch cannot join some one-byte dtypes
+        tensor = tensor.view(torch.uint8)
     span = tensor.numel()
     if span and not tensor.is_contiguous():
         span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -115,14 +118,10 @@ def _sampled_values(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided((min(span, _SAMPLED_VALUES),), (step,))
 
 
-def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    with torch._C.DisableTorchFunctionSubclass():
-        return tensor.detach()
-
-
 def _byte_chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """The tensor's values in row-major order, as bytes. One that is not contiguous is copied a chunk at a time."""
-    tensor = _plain(tensor)
+    with _as_plain_tensors():
+        tensor = tensor.detach()
     if not tensor.numel():
         return
     if tensor.is_contiguous() or tensor.nbytes <= _CHUNK_SIZE:
