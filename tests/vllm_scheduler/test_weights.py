@@ -318,7 +318,7 @@ def add_experts(monkeypatch, count):
     def build_with_experts(model, folder):
         build(model, folder)
         experts = torch.nn.ParameterDict({"weight": torch.arange(float(count))})
-        model.layers = torch.nn.ModuleList([torch.nn.ModuleDict({"experts": experts})])
+        model.blocks = torch.nn.ModuleList([torch.nn.ModuleDict({"experts": experts})])
 
     monkeypatch.setattr(Model, "__init__", build_with_experts)
 
@@ -328,7 +328,7 @@ def test_weights_that_vllm_moves_about_are_no_change(vllm, monkeypatch, hiding):
     add_experts(monkeypatch, 8)
     engine = vllm(adjust=HIDING[hiding])
     engine.generate(PROMPT)
-    engine.workers[0].model.layers[0].experts.weight.data += 1
+    engine.workers[0].model.blocks[0].experts.weight.data += 1
     engine.forget()
     engine.core.collective_rpc("get_model_inspection")
     engine.core.sleep()
