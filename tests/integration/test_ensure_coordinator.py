@@ -126,14 +126,18 @@ def test_restarts_back_off_while_they_fail(stack, folder, caplog):
     assert kvferry.Admin().status().blocks == 4
 
 
-def test_a_restart_keeps_the_settings_of_a_replacement(stack):
+@pytest.mark.parametrize("end", [signal.SIGKILL, signal.SIGHUP])
+def test_a_restart_keeps_the_settings_of_a_replacement(stack, folder, end):
     engine = Engine(stack, kvferry.ensure_coordinator(config_with()))
     command = [sys.executable, "-m", "kvferry", "serve", "--replace", "--set=host.size=16MiB"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as replacement:
+    command += ["--set=disk.path=relative", "--set=disk.size=1MiB"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=folder) as replacement:
         replacement.stdout.readline()
         engine.client.wait_until_serving(WAIT)
-        kill_and_await_successor()
-    assert kvferry.Admin().status().settings["host.size"] == "16 MiB"
+        replacement.send_signal(end)
+    eventually(pid_of_coordinator)
+    settings = kvferry.Admin().status().settings
+    assert (settings["host.size"], settings["disk.path"]) == ("16 MiB", str(folder / "relative"))
 
 
 def test_a_restart_makes_a_deleted_socket_folder_again(stack):
@@ -159,9 +163,31 @@ def test_engines_leave_a_coordinator_that_they_only_joined_to_its_own_starter(co
     assert stays_absent()
 
 
+def test_engines_that_spell_a_tcp_address_another_way_leave_a_stopped_coordinator(start, stack, monkeypatch):
+    monkeypatch.setenv("KVFERRY_KEY", "a key")
+    coordinator = start({"coordinator.address": "tcp://127.0.0.1:0"})
+    monkeypatch.setenv("KVFERRY_ADDRESS", coordinator.address.replace("127.0.0.1", "localhost"))
+    Engine(stack, kvferry.ensure_coordinator(config_with()))
+    replaced = cli("serve", "--replace")
+    assert (replaced.returncode, "spelled as it has it" in replaced.stderr) == (2, True)
+    coordinator.stop()
+    assert stays_absent()
+
+
+def test_a_server_that_may_join_later_cannot_share_anothers_name(coordinator, stack):
+    first, kv = Engine(stack, coordinator.address, name="taken"), SyntheticKv(SMALL, 1, 0, 64)
+    with pytest.raises(ValueError, match="already joined"):
+        kvferry.Worker(first.replica, 0, kv.tensors, kv.block_dim, required=False).start()
+    unnamed = kvferry.Replica(coordinator.address, SMALL.name)
+    with pytest.raises(ValueError, match="no other server has"):
+        kvferry.Worker(unnamed, 0, kv.tensors, kv.block_dim, required=False)
+    with pytest.raises(ValueError, match="no other server has"):
+        kvferry.Client(unnamed, required=False)
+
+
 def test_without_autostart_an_engine_misses_until_a_coordinator_is_there(stack, start):
     address = kvferry.ensure_coordinator(config_with({"coordinator.autostart": False}))
-    replica, kv = kvferry.Replica(address, SMALL.name, block_tokens=4), SyntheticKv(SMALL, 1, 0, 8)
+    replica, kv = kvferry.Replica(address, SMALL.name, block_tokens=4, engine="one"), SyntheticKv(SMALL, 1, 0, 8)
     stack.enter_context(kvferry.Worker(replica, 0, kv.tensors, kv.block_dim, required=False))
     client = stack.enter_context(kvferry.Client(replica, required=False))
     client.set_identity({"weights": "first"})
@@ -180,7 +206,7 @@ def test_a_coordinator_that_refuses_is_no_error_unless_it_is_required(start, sta
     with pytest.raises(kvferry.Refused):
         kvferry.ensure_coordinator(config_with({"coordinator.key": "another"}))
     address = kvferry.ensure_coordinator(config_with({"coordinator.key": "another"}), required=False)
-    with kvferry.Client(kvferry.Replica(address, "model", key="another"), required=False) as client:
+    with kvferry.Client(kvferry.Replica(address, "model", engine="one", key="another"), required=False) as client:
         assert not client.connected
     assert "processes that have another key are refused" in coordinator.status().problems[0]
 

@@ -9,11 +9,16 @@ import threading
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 import kvferry
+from kvferry.cli.launcher.cluster import start_coordinator
+from kvferry.client import pool_attachment
 from kvferry.config import ModelConfig
 from kvferry.device.host_pool import PIECE
+from kvferry.device.pool_file import PoolFile
+from kvferry.manager.address import parse_address
 from kvferry.manager.child import Child
 from support import PAGE, WAIT, Engine, Gate, at_rest, cli, eventually
 
@@ -70,6 +75,11 @@ def crash(coordinator):
 def rejoined(*engines):
     for engine in engines:
         engine.client.wait_until_serving(WAIT)
+
+
+def stores_again(engine):
+    with suppress(kvferry.Unavailable):
+        return engine.store(engine.keys(2, 8)) == 8
 
 
 def pools_of():
@@ -201,6 +211,37 @@ def test_the_memory_comes_back_when_nothing_holds_the_pool(coordinator, stack):
     assert mappings_of_pools() == mapped_before
 
 
+def test_a_forked_child_does_not_count_as_a_holder(coordinator, stack):
+    pool_file = PoolFile(parse_address(coordinator.address))
+    with ExitStack() as inner:
+        Engine(inner, coordinator.address)
+        if not (child := os.fork()):
+            signal.pause()
+        stack.callback(os.waitpid, child, 0)
+        stack.callback(os.kill, child, signal.SIGKILL)
+        assert pool_file.is_held(pool_file.adoptable_pool())
+    eventually(lambda: not pool_file.is_held(pool_file.adoptable_pool()))
+
+
+@pytest.mark.parametrize("disturb", [os.unlink, os.utime])
+def test_the_pool_is_adopted_after_its_files_were_deleted_or_touched(coordinator, stack, disturb):
+    engine, pool_file = Engine(stack, coordinator.address), PoolFile(parse_address(coordinator.address))
+    engine.store(engine.keys(1, 4))
+    for suffix in ".pool", ".key":
+        disturb(coordinator.address + suffix)
+        eventually(pool_file.adoptable_pool)
+    coordinator.stop()
+    coordinator.start()
+    rejoined(engine)
+    assert engine.load(engine.keys(1, 4)) == 4
+
+
+def test_a_trial_run_leaves_alone_a_pool_that_waits_for_its_coordinator(coordinator, stack):
+    Engine(stack, coordinator.address)
+    crash(coordinator)
+    assert start_coordinator(coordinator.config, stack).address != coordinator.address
+
+
 def test_workers_let_go_of_a_pool_that_nothing_could_adopt(coordinator, stack, folder):
     before = len(pools_of())
     Engine(stack, coordinator.address)
@@ -276,13 +317,49 @@ def test_a_replacement_that_cannot_work_says_why_and_loses_nothing(stack, folder
     }[fault]
     status, said = Served(stack, "--replace", settings=settings).outcome()
     assert (status, complaint in said) == (2, True)
-
-    def stores_again():
-        with suppress(kvferry.Unavailable):
-            return engine.store(engine.keys(2, 8)) == 8
-
-    eventually(stores_again)
+    eventually(lambda: stores_again(engine))
     assert (engine.load(engine.keys(1, 8)), kvferry.Admin().status().pid) == (8, first.process.pid)
+
+
+@pytest.mark.parametrize(
+    ("fault", "status"), [("raise ZeroDivisionError", 70), ("__import__('signal').raise_signal(15)", 130)]
+)
+def test_a_successor_that_breaks_or_is_interrupted_loses_nothing(stack, folder, fault, status):
+    faulty = copy_of_package(folder, ("core/adoption.py", "self.stage = Stage.ADOPTED", fault))
+    first = Served(stack)
+    engine = Engine(stack, None)
+    engine.store(engine.keys(1, 8))
+    assert Served(stack, "--replace", package=faulty).outcome()[0] == status
+    eventually(lambda: stores_again(engine))
+    assert (engine.load(engine.keys(1, 8)), kvferry.Admin().status().pid) == (8, first.process.pid)
+
+
+def test_a_coordinator_under_nohup_outlasts_its_terminal(stack):
+    stack.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_IGN))
+    served = Served(stack)
+    served.process.send_signal(signal.SIGHUP)
+    with pytest.raises(psutil.TimeoutExpired):
+        psutil.Process(served.process.pid).wait(0.5)
+
+
+def test_a_worker_follows_a_resize_that_came_while_it_was_mapping_the_pool(stack, monkeypatch):
+    Served(stack, settings={"host.size": f"{8 * PAGE}B"})
+    engine, copy_engine = Engine(stack, None), pool_attachment.CopyEngine
+    mapped, resized = threading.Event(), threading.Event()
+    stack.callback(resized.set)
+
+    def slow_to_pin(*arguments):
+        mapped.set()
+        resized.wait(WAIT)
+        return copy_engine(*arguments)
+
+    monkeypatch.setattr(pool_attachment, "CopyEngine", slow_to_pin)
+    Served(stack, "--replace", settings={"host.size": f"{16 * PAGE}B"})
+    assert mapped.wait(WAIT)
+    Served(stack, "--replace")
+    resized.set()
+    rejoined(engine)
+    assert engine.store(engine.keys(1, 64)) == 64
 
 
 def test_every_store_that_was_reported_survives_replacements_under_load(stack, monkeypatch):

@@ -20,7 +20,7 @@ from kvferry.client.coordinator import start_timeout
 from kvferry.config import Config
 from kvferry.config.server import hide_secret, running_settings
 from kvferry.errors import AddressInUse, ConfigError, NoCoordinator, TimedOut, Unavailable
-from kvferry.manager.address import parse_address
+from kvferry.manager.address import Address, SocketPath, parse_address
 from kvferry.manager.child import Child
 from kvferry.manager.deadline import Deadline
 from kvferry.manager.link import RETRY_INTERVAL, Link
@@ -38,7 +38,7 @@ _OPTIONAL_TIMEOUT = 10.0  # The longest that an engine which can do without wait
 @dataclass
 class _Restarter:
     config: Config
-    has_joined: bool = False
+    joined_socket: SocketPath | None = None  # That of the last coordinator which this process joined.
     busy: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -69,15 +69,15 @@ def ensure_coordinator(
             raise
         log.warning("going on without the cache for now: %s", error)
     if config.coordinator.autostart:
-        _restarters[address] = _Restarter(config.replace({"coordinator.address": address}))
+        _restarters[address] = _Restarter(config.with_absolute_paths().replace({"coordinator.address": address}))
     else:
         _restarters.pop(address, None)
     return address
 
 
-def note_joined(address: str | None) -> None:
-    if restarter := _restarters.get(str(parse_address(address))):
-        restarter.has_joined = True
+def note_joined(address: Address, socket: SocketPath) -> None:
+    if restarter := _restarters.get(str(address)):
+        restarter.joined_socket = socket
 
 
 def restart_if_allowed(address: str | None) -> None:
@@ -138,8 +138,11 @@ def _restart(restarter: _Restarter) -> None:
     config = restarter.config
     try:
         socket = parse_address(config.coordinator.address).local()
+        # A TCP address has many spellings. Under another, neither the restart file nor the pool would be found.
+        if restarter.joined_socket not in (None, socket):
+            return
         # A stop in order leaves the lock file. Without that, the whole folder was deleted, restart file and all.
-        may_create = not restarter.has_joined or not socket.lock_file.exists()
+        may_create = not restarter.joined_socket or not socket.lock_file.exists()
         socket.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         opener = partial(_open_restart_file, may_create)
         with suppress(FileNotFoundError, BlockingIOError), open(socket.restart_file, "r+b", 0, opener=opener) as file:

@@ -15,9 +15,9 @@ import msgspec
 
 from kvferry.client.connection import LOOKUP_TIMEOUT, Connection
 from kvferry.client.handoff import Handoff, HandoffClient, Ticket
-from kvferry.client.joining import keep_trying
+from kvferry.client.joining import check_may_join_later, keep_trying
 from kvferry.device.compute import follow_current_streams
-from kvferry.errors import BadRequest, TimedOut, Unavailable
+from kvferry.errors import TimedOut, Unavailable
 from kvferry.logs import Tagged
 from kvferry.manager.deadline import Deadline
 from kvferry.manager.link import REPLY_TIMEOUT, RETRY_INTERVAL
@@ -44,6 +44,8 @@ class Client:
         self, replica: Replica, *, timeout: float = 120.0, payload_memory: int | str = "256MiB", required: bool = True
     ) -> None:
         """`payload_memory` bounds the payloads that have been published and not yet delivered."""
+        if not required:
+            check_may_join_later(replica)
         self.replica = replica
         self._payload_memory = payload_memory
         self._timeout, self._required = timeout, required
@@ -61,7 +63,7 @@ class Client:
         self._has_connected, self._geometry = False, None
         try:
             self._adopt(Connection(self.replica, self._timeout if self._required else 0))
-        except (Unavailable, BadRequest) as error:
+        except Unavailable as error:
             if self._required:
                 raise
             log.warning("will join later: %s", error)

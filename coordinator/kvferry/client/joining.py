@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 from kvferry.client.autostart import note_joined, restart_if_allowed
 from kvferry.errors import DeviceFailed, NoCoordinator, Refused, TimedOut
 from kvferry.logs import Tagged
+from kvferry.manager.address import parse_address
 from kvferry.manager.link import RETRY_INTERVAL, Link
 from kvferry.protocol.replica import Replica
 
@@ -23,6 +24,15 @@ class HostLink(NamedTuple):
     clock_offset: float  # Add it to this process's monotonic clock to get the coordinator's.
 
 
+def check_may_join_later(replica: Replica) -> None:
+    """Of two servers with one name, the second cannot be refused at its start if no coordinator is there."""
+    if not replica.engine:
+        raise ValueError(
+            "required=False needs a Replica.engine that no other server has, such as a random one; "
+            "a client would otherwise use the ranks of whichever server joined first"
+        )
+
+
 def connect_on_host(replica: Replica, typeid: str, timeout: float) -> HostLink:
     """Connect through the Unix socket, as workers and clients must, because they share the host's memory."""
     link = Link(replica.address, replica.key, typeid, timeout)
@@ -31,7 +41,7 @@ def connect_on_host(replica: Replica, typeid: str, timeout: float) -> HostLink:
         path, clock = link.call("locate", returns=tuple[str | None, float])
         # The clocks differ only across time namespaces. Take the least offset that explains the reply.
         offset = min(max(0.0, clock - time.monotonic()), clock - before)
-    note_joined(replica.address)
+    note_joined(link.address, (parse_address(path) if path else link.address).local())
     if path is None:
         return HostLink(link, offset)
     link.close()

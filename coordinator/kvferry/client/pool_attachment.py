@@ -3,6 +3,7 @@
 import os
 from contextlib import ExitStack, closing, suppress
 from functools import partial
+from typing import NamedTuple
 
 from kvferry.device.copy_engine import CopyEngine
 from kvferry.device.host_pool import PoolMapping
@@ -14,19 +15,23 @@ from kvferry.errors import NoCoordinator, Refused, TimedOut
 from kvferry.manager.address import SocketPath
 from kvferry.manager.link import open_wire
 
-_Shape = tuple[int, int, int]  # A process, a pool's id, and how often that pool has been resized.
+
+class _Shape(NamedTuple):
+    """What a mapping is good for. A successor may resize the pool at any moment, so read it once, before mapping."""
+
+    pid: int  # A forked child inherits no mapping.
+    pool_id: int
+    resizes: int
+    size: int
+
 
 # The workers of one process share a mapping of each pool, because its page tables are large and slow to fill.
 _mappings: SharedResources[PoolMapping] = SharedResources()
 
 
-def _shape_of(pool: SharedPool) -> _Shape:
-    return os.getpid(), pool.id, pool.resizes  # A forked child inherits no mapping.
-
-
-def _map(pool: SharedPool, stack: ExitStack) -> PoolMapping:
+def _map(pool: SharedPool, size: int, stack: ExitStack) -> PoolMapping:
     own = stack.enter_context(closing(pool.duplicate()))
-    mapping = stack.enter_context(closing(PoolMapping(own.pool_fd, own.size, lambda: own.reserved)))
+    mapping = stack.enter_context(closing(PoolMapping(own.pool_fd, size, lambda: own.reserved)))
     mapping.populate()
     return mapping
 
@@ -44,7 +49,8 @@ class PoolAttachment:
 
     def attach(self, pool: SharedPool, socket: SocketPath) -> None:
         """Use the pool that the coordinator at `socket` has passed. This takes it over."""
-        if self._shape == _shape_of(pool):
+        shape = _Shape(os.getpid(), pool.id, pool.resizes, pool.size)
+        if self._shape == shape:
             pool.close()
         else:
             # A pool that has shrunk and grown has other memory, in places, than a device may have pinned.
@@ -53,10 +59,10 @@ class PoolAttachment:
                 self.close()
                 self._socket, self._pool_file, self.pool = socket, PoolFile(socket), pool
                 stack.callback(self._pool_file.let_go)
-                mapping = stack.enter_context(_mappings.use(_shape_of(pool), partial(_map, pool)))
+                mapping = stack.enter_context(_mappings.use(shape, partial(_map, pool, shape.size)))
                 engine = CopyEngine(self._layout, mapping, self._shard_offset, lambda *_: None)
                 self.copy_engine = stack.enter_context(closing(engine))
-                self._shape, self._stack = _shape_of(pool), stack.pop_all()
+                self._shape, self._stack = shape, stack.pop_all()
         self._pool_file.hold(self.pool.id)
 
     def offer(self, key: str | None) -> None:

@@ -9,12 +9,12 @@ from contextlib import closing
 
 import torch
 
-from kvferry.client.joining import keep_trying
+from kvferry.client.joining import check_may_join_later, keep_trying
 from kvferry.client.pool_attachment import PoolAttachment
 from kvferry.client.rank_service import RankService
 from kvferry.device.layout import HeadSplit, Layout
 from kvferry.device.numa import confined
-from kvferry.errors import BadRequest, TimedOut, Unavailable
+from kvferry.errors import TimedOut, Unavailable
 from kvferry.logs import Tagged
 from kvferry.manager.deadline import Deadline
 from kvferry.protocol.messages import EPOCH_TIMEOUT
@@ -50,6 +50,8 @@ class Worker:
         check_group(replica.dp_rank, replica.tp_size, tp_rank)
         if kv_heads is not None and heads_dim is None:
             raise ValueError("kv_heads needs heads_dim, which names the dimension of the heads")
+        if not required:
+            check_may_join_later(replica)
         self.replica = replica
         self.tp_rank = tp_rank
         self._block_dim = block_dim
@@ -74,7 +76,7 @@ class Worker:
         try:
             service = self._join(self._layout, self._timeout if self._required else 0)
         except BaseException as error:
-            if self._required or not isinstance(error, Unavailable | BadRequest):
+            if self._required or not isinstance(error, Unavailable):
                 self._attachment.close()
                 raise
             Tagged(__name__, self.replica, self.tp_rank).warning("will join later: %s", error)

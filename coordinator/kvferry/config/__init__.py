@@ -14,7 +14,7 @@ import msgspec
 from msgspec import field
 
 from kvferry.config.launcher import DeviceConfig, ModelConfig, ParallelConfig, WorkloadConfig, check_launcher_settings
-from kvferry.config.server import MetricsConfig, ServerConfig, check_server_settings
+from kvferry.config.server import MetricsConfig, ServerConfig, absolute_path, check_server_settings
 from kvferry.config.settings import flatten, nest, parse_overrides, read_file
 from kvferry.errors import ConfigError
 from kvferry.units import Size
@@ -44,6 +44,12 @@ class Config(ServerConfig, frozen=True):
     def replace(self, overrides: Mapping[str, object]) -> "Config":
         """A copy with overrides applied, in either of the forms that `load` takes."""
         return self.from_builtins(flatten(self.to_builtins(), key_types()) | parse_overrides(overrides, key_types()))
+
+    def with_absolute_paths(self) -> "Config":
+        """A copy that names the same files for a coordinator that is started again, from whatever folder."""
+        timeline, folders = self.coordinator.timeline, [absolute_path(folder) for folder in self.disk.folders]
+        paths = {"coordinator.timeline": timeline and absolute_path(timeline), "disk.path": folders}
+        return self.replace({name: value for name, value in paths.items() if value})
 
     def to_builtins(self) -> dict[str, Any]:
         """Plain values for sending to a child process. They include the secrets, so they must not be logged."""

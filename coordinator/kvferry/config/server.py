@@ -121,8 +121,14 @@ def running_settings(config: ServerConfig) -> dict[str, str]:
             settings[f"{section}.{key}"] = (
                 f"{value:,d} bytes" if is_rounded else "unset" if value is None else str(value)
             )
-    settings["disk.path"] = ", ".join(str(Path(one).expanduser().absolute()) for one in config.disk.folders) or "unset"
+    settings["disk.path"] = ", ".join(map(absolute_path, config.disk.folders)) or "unset"
+    if config.coordinator.timeline:
+        settings["coordinator.timeline"] = absolute_path(config.coordinator.timeline)
     return {name: text for name, text in settings.items() if name not in _WAYS_TO_CONNECT}
+
+
+def absolute_path(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
 
 
 def hide_secret(name: str, text: str) -> str:

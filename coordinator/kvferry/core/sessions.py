@@ -15,7 +15,16 @@ from kvferry.core.replicas import ReplicaGroup
 from kvferry.core.requests import Request
 from kvferry.core.stores import Store
 from kvferry.core.transfers import Submission
-from kvferry.errors import BadRequest, BeingReplaced, ConfigError, Overloaded, StaleHandle, TimedOut, Unavailable
+from kvferry.errors import (
+    BadRequest,
+    BeingReplaced,
+    ConfigError,
+    Overloaded,
+    Refused,
+    StaleHandle,
+    TimedOut,
+    Unavailable,
+)
 from kvferry.protocol.keys import KEY_SIZE, Keys
 from kvferry.protocol.messages import ID_SIZE, LONGEST_SETTING, MAX_KEYS, MAX_SEPARATE_KEYS, MAX_SETTINGS, FenceTask
 from kvferry.protocol.ranks import GroupName
@@ -66,7 +75,7 @@ class WorkerSession(_ReplicaSession):
             raise BadRequest(f"a rank cannot serve {geometry}")
         replica = self._find_replica(name, spec, rank)
         if not 0 <= staging_size <= core.ledger.free("staging"):
-            raise BadRequest("the ledger has no room for this rank's staging buffers; start another coordinator for it")
+            raise Refused("the ledger has no room for this rank's staging buffers; start another coordinator for it")
         replica.set_geometry(rank, geometry)
         core.lost_ranks.confirm_stopped(worker_id)  # A worker joins again only after it has stopped its copies.
         core.models.remember(spec.model, aliases)

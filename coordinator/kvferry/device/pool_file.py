@@ -9,6 +9,7 @@ Each holder of the pool locks a byte of the file, so a new coordinator waits for
 
 import os
 import struct
+import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -18,17 +19,37 @@ from kvferry.manager.address import SocketPath
 
 _CONTENTS = struct.Struct("<QQQ")  # The pool's id, and the key file's inode and time of change.
 
+_pool_files: "weakref.WeakSet[PoolFile]" = weakref.WeakSet()
+
+
+def _let_go_of_inherited() -> None:
+    """A forked child does not have the pool, so no coordinator must wait for it."""
+    for pool_file in list(_pool_files):
+        pool_file.let_go()
+
+
+os.register_at_fork(after_in_child=_let_go_of_inherited)
+
 
 class PoolFile:
     def __init__(self, socket: SocketPath) -> None:
         self.path, self._key_file = Path(f"{socket}.pool"), socket.key_file
         self._held: BinaryIO | None = None
+        self._written_stamp: list[int] | None = None
+        _pool_files.add(self)
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the key file has changed since this process wrote the stamp, as it does when it is touched."""
+        return self._written_stamp not in (None, self._stamp())
 
     def write(self, pool_id: int) -> None:
         """It is rewritten in place, because the holders' locks are on this very file."""
         fd = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
-            os.write(fd, _CONTENTS.pack(pool_id, *self._stamp()))
+            stamp = self._stamp()
+            os.write(fd, _CONTENTS.pack(pool_id, *stamp))
+            self._written_stamp = stamp
         finally:
             os.close(fd)
 
@@ -47,7 +68,7 @@ class PoolFile:
     def hold(self, pool_id: int) -> bool:
         """Say that this process has the pool. False if the file is gone or names another, so none will adopt it."""
         try:
-            file = self.path.open("rb")
+            file = self.path.open("rb", buffering=0)
         except FileNotFoundError:
             return False
         byte_locks.try_lock(file.fileno(), pool_id, shared=True)

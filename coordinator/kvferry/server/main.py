@@ -57,13 +57,15 @@ def serve(
     """Serve until a stop or a replacement, until SIGINT, SIGTERM or SIGHUP, or until `dismissed()` is true.
 
     It must run on the main thread. Raises `AddressInUse` if another coordinator has the address, or takes it over.
+    A signal in the middle of a replacement raises `KeyboardInterrupt`, and the running coordinator carries on.
     """
     sys.setswitchinterval(0.0005)  # The tiers' threads must not keep requests waiting for the GIL.
     for limit in resource.RLIMIT_NOFILE, resource.RLIMIT_FSIZE:
         resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
-    service = _Service(config, start, dismissed)
+    service = _Service(config.with_absolute_paths(), start, dismissed)
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
-        signal.signal(number, lambda *_: service.stop())
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As it is under nohup.
+            signal.signal(number, lambda number, _: service.on_signal(number))
     service.run(ready)
     while service.must_resume():
         log.warning("the successor went away, so this coordinator takes its pool back")
@@ -93,7 +95,15 @@ class _Service:
         self._admission.lifecycle = {"stop": self._on_stop_call, "pool": self._offers.receive, "successor": Wire.close}
         self._pool: SharedPool | None = None
         self._by_engine = self._restartable = start in (Start.BY_ENGINE, Start.AFTER_CRASH)
-        self._stopping = self._displaced = False
+        self._stopping = self._displaced = self._hung_up = False
+        self._can_back_out = start is Start.REPLACING  # Until this one changes the pool, its predecessor can go on.
+
+    def on_signal(self, number: int) -> None:
+        if self._can_back_out and not self._stopping:
+            self._stopping = True
+            raise KeyboardInterrupt
+        self._hung_up |= number == signal.SIGHUP and not self._stopping
+        self.stop()
 
     def stop(self) -> None:
         """A signal handler, or any thread, may call this."""
@@ -105,7 +115,8 @@ class _Service:
             with ExitStack() as starting:
                 if predecessor := self._find_predecessor(starting):
                     self._take_over(predecessor)
-                else:
+                self._can_back_out = False
+                if not predecessor:
                     self._start_alone()
                 self._begin_serving()
                 if predecessor:
@@ -258,7 +269,8 @@ class _Service:
     def _end_serving(self) -> None:
         self._admission.serving = False
         self._loop.before_requests = lambda _: None
-        if not self._successor.is_taking_over and not self._displaced:
+        # A terminal that closes is no order to stop, so the engines may start another as they would after a crash.
+        if not (self._successor.is_taking_over or self._displaced or self._hung_up):
             self._owner.allow_restart(False)
         self._loop.close()
         while self._assembly.core.tiers.writing:
@@ -274,7 +286,7 @@ class _Service:
         except Exception:
             log.critical("the coordinator ends because of an internal error; please report it", exc_info=True)
             with suppress(Exception):
-                if self._pool and self._pool.try_to_own():
+                if self._pool and not self._can_back_out and self._pool.try_to_own():
                     record = PoolRecord(self._pool)
                     record.forget_numbers(record.header.namespaces)
             os._exit(os.EX_SOFTWARE)

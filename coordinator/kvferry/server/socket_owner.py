@@ -34,6 +34,7 @@ class SocketOwner:
         self._socket, self._key = socket, key
         self.pool_file = PoolFile(socket)
         self._restartable = False
+        self._remade_files = False  # The pool's holders may then still have their locks on a deleted file.
         self._lock: BaseFileLock | None = None
         self._server: Server | None = None
         self._inodes: dict[Path, int | None] = {}  # Of the files that this process made.
@@ -85,10 +86,13 @@ class SocketOwner:
                     return False
                 self._take_lock(0)
             if changed:
+                self._remade_files = True
                 self._write_key()
                 self.allow_restart(self._restartable)
                 self._bind()
                 log.warning("the files of %s were deleted, and have been made again", socket)
+            elif self.pool_id is not None and self.pool_file.is_outdated:
+                self.name_pool(self.pool_id)
         except Timeout:
             return False
         except (OSError, ConfigError, RuntimeError) as error:
@@ -104,7 +108,7 @@ class SocketOwner:
         with suppress(OSError):
             if _inode(self._socket.lock_file) == self._inodes[self._socket.lock_file]:
                 self._socket.path.unlink(missing_ok=True)
-                if self.pool_id is None or not self.pool_file.is_held(self.pool_id):
+                if self.pool_id is None or not (self._remade_files or self.pool_file.is_held(self.pool_id)):
                     self._socket.key_file.unlink(missing_ok=True)
                     self.pool_file.path.unlink(missing_ok=True)
                 sweep_buffer_sockets(self._socket.path.parent)

@@ -14,6 +14,7 @@ If the successor goes away after "hand over", the running coordinator adopts its
 
 import logging
 import queue
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -21,7 +22,7 @@ from contextlib import closing, suppress
 
 from kvferry.device.pool_file import PoolFile
 from kvferry.device.shared_pool import RECORD_FORMAT, SharedPool
-from kvferry.errors import AddressInUse, TimedOut
+from kvferry.errors import AddressInUse, ConfigError, TimedOut
 from kvferry.manager.deadline import Deadline
 from kvferry.manager.link import REPLY_TIMEOUT
 from kvferry.manager.wire import Wire
@@ -87,6 +88,12 @@ class Predecessor:
 
     def __init__(self, wire: Wire) -> None:
         self._wire = wire
+        if wire.socket.family != socket.AF_UNIX:
+            wire.close()
+            raise ConfigError(
+                "the running coordinator answers over TCP, but its pool can be passed only through its local socket; "
+                "run this on its host, as its user, with its XDG_RUNTIME_DIR, and with the address spelled as it has it"
+            )
         try:
             wire.send_bytes(b"pool")
             self.pool = SharedPool.receive(wire, REPLY_TIMEOUT)

@@ -11,7 +11,9 @@ from kvferry.cli.launcher.commands import RankCommand, RankSpec
 from kvferry.client.client import Client
 from kvferry.client.coordinator import Coordinator
 from kvferry.config import Config
+from kvferry.device.pool_file import PoolFile
 from kvferry.errors import AddressInUse, Unavailable
+from kvferry.manager.address import parse_address
 from kvferry.manager.child import Child
 from kvferry.protocol.replica import Replica
 from kvferry.server.limits import headroom
@@ -38,8 +40,12 @@ def replica_of(config: Config, address: str, engine: str, dp_rank: int) -> Repli
 
 def start_coordinator(config: Config, stack: ExitStack) -> Coordinator:
     """Start a coordinator at the default address, where `kvferry status` looks. If that is taken, use a private one."""
+    pool_file = PoolFile(parse_address(config.coordinator.address).local())
+    pool_id = pool_file.adoptable_pool()
     try:
-        return stack.enter_context(Coordinator(config))
+        # Engines that keep a pool there are waiting for their own coordinator. This one would adopt it, and resize it.
+        if config.coordinator.address or pool_id is None or not pool_file.is_held(pool_id):
+            return stack.enter_context(Coordinator(config))
     except AddressInUse:
         if config.coordinator.address:
             raise
