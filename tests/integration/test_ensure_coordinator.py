@@ -157,6 +157,15 @@ def test_engines_leave_a_coordinator_that_was_stopped(stack):
     assert stays_absent()
 
 
+def test_stop_ends_the_restarts_of_a_coordinator_that_has_crashed(stack, folder):
+    Engine(stack, kvferry.ensure_coordinator(config_with({"disk.path": folder / "disk", "disk.size": "1MiB"})))
+    (obstacle := folder / "disk" / "kvferry-v999-1of1.data").touch()
+    os.kill(pid_of_coordinator(), signal.SIGKILL)
+    assert cli("stop").returncode == 0
+    obstacle.unlink()
+    assert stays_absent()
+
+
 def test_engines_leave_a_coordinator_that_they_only_joined_to_its_own_starter(coordinator, stack):
     Engine(stack, kvferry.ensure_coordinator())
     os.kill(coordinator.pid, signal.SIGKILL)

@@ -6,7 +6,7 @@ from kvferry.cli.common import load_config, printable
 from kvferry.logs import log_as_service
 from kvferry.manager.address import Address, parse_address
 from kvferry.server import main
-from kvferry.server.stopping import stop_coordinator
+from kvferry.server.stopping import stop_for_good
 
 
 def serve(arguments: Namespace) -> None:
@@ -21,5 +21,5 @@ def serve(arguments: Namespace) -> None:
 
 def stop(arguments: Namespace) -> None:
     address = parse_address(arguments.address)
-    stop_coordinator(address, None, arguments.timeout)
+    stop_for_good(address, arguments.timeout)
     print(f"Stopped the coordinator at {printable(str(address))}")

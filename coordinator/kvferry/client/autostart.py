@@ -148,7 +148,8 @@ def _restart(restarter: _Restarter) -> None:
         with suppress(FileNotFoundError, BlockingIOError), open(socket.restart_file, "r+b", 0, opener=opener) as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             try:
-                _restart_after_back_off(config, file.fileno())
+                if os.fstat(file.fileno()).st_nlink:  # Or `kvferry stop` has just removed it.
+                    _restart_after_back_off(config, file.fileno())
             finally:
                 fcntl.flock(file, fcntl.LOCK_UN)  # A child that was forked meanwhile has the descriptor too.
     except (Unavailable, ConfigError, OSError) as error:

@@ -1,7 +1,6 @@
 """Runs a coordinator in this process."""
 
 import errno
-import fcntl
 import logging
 import os
 import resource
@@ -21,7 +20,7 @@ from kvferry.config import Config
 from kvferry.core.hand_over import HandOver
 from kvferry.core.index.record import PoolRecord
 from kvferry.device.shared_pool import SharedPool
-from kvferry.errors import AddressInUse, ConfigError, NoCoordinator, OtherProtocol, Unavailable
+from kvferry.errors import AddressInUse, ConfigError, NoCoordinator, OtherProtocol, TimedOut, Unavailable
 from kvferry.manager.address import Address, HostPort, explicit_key, parse_address
 from kvferry.manager.admission import Admission
 from kvferry.manager.child import Parent
@@ -32,7 +31,7 @@ from kvferry.manager.wire import Wire
 from kvferry.server.assembly import Assembly, import_parts, open_ledger
 from kvferry.server.registry import Host, register_sessions
 from kvferry.server.socket_owner import SocketOwner
-from kvferry.server.stopping import open_lifecycle_call, stop_coordinator
+from kvferry.server.stopping import holding_off_restarts, open_lifecycle_call, stop_coordinator
 from kvferry.server.succession import OFFER_TIMEOUT, Offers, Predecessor, Successor, can_adopt, own
 
 log = logging.getLogger(__name__)
@@ -148,13 +147,14 @@ class _Service:
             return None
         import_parts(self._config)
         address, key = self._address, self._config.coordinator.key
-        with suppress(FileNotFoundError):  # Engines must not start one of their own while the address is free.
-            fcntl.flock(starting.enter_context(address.local().restart_file.open("rb")), fcntl.LOCK_EX)
-            self._restartable = True
+        self._restartable = starting.enter_context(holding_off_restarts(address, _STOP_TIMEOUT))
         try:
             predecessor = Predecessor(open_lifecycle_call(address, key, "successor"))
         except NoCoordinator:
             return None
+        except TimedOut:
+            mend = "`kvferry stop` ends it, and its workers keep the pool for the next one"
+            raise TimedOut(f"the coordinator at {address} has stalled, and cannot hand over; {mend}") from None
         except OtherProtocol:
             log.warning("the pool starts empty, because the running coordinator's release cannot hand it over")
         else:

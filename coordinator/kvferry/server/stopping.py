@@ -1,9 +1,11 @@
 """Ends a coordinator of any release, in order."""
 
+import fcntl
 import signal
 import socket
 import time
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -21,6 +23,37 @@ def open_lifecycle_call(address: Address, key: str | None, name: str) -> Wire:
     with suppress(OSError):
         return open_wire(address.local(), address.local().key_file.read_text(), name, 0)
     return open_wire(address, key, name, 0)
+
+
+@contextmanager
+def holding_off_restarts(address: Address, timeout: float) -> Iterator[bool]:
+    """Wait out a restart or a replacement, and allow no other meanwhile. Gives whether engines would restart one."""
+    try:
+        file = address.local().restart_file.open("rb")
+    except (FileNotFoundError, PermissionError):
+        yield False
+        return
+    with file:
+        deadline = Deadline(timeout)
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            if not deadline.remaining:
+                raise TimedOut(f"another process has been starting a coordinator at {address} for {timeout:g} s")
+            time.sleep(RETRY_INTERVAL / 5)
+        yield True
+
+
+def stop_for_good(address: Address, timeout: float) -> None:
+    """A coordinator that has crashed counts as stopped once the engines will not start it again."""
+    with holding_off_restarts(address, timeout) as restartable:
+        try:
+            stop_coordinator(address, None, timeout)
+        except NoCoordinator:
+            if not restartable:
+                raise
+            address.local().restart_file.unlink(missing_ok=True)
 
 
 def stop_coordinator(address: Address, key: str | None, timeout: float) -> None:
