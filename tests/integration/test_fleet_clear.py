@@ -1,13 +1,15 @@
 """Once a clear has returned, no host of the fleet serves an older entry."""
 
 import signal
+from contextlib import suppress
 
 import pytest
 from msgspec.structs import replace
 
 import kvferry
 from fleets import Fleet
-from redis_servers import needs_redis
+from namespaces import Network, needs_namespaces
+from redis_servers import Server, needs_redis
 from support import SMALL, WAIT, Engine, Gate, cli, eventually
 
 pytestmark = needs_redis
@@ -105,3 +107,28 @@ def test_a_restarted_directory_gets_back_the_roster_and_the_clears(fleet):
     crashed.restart()
     assert (crashed.load(keys), operator.load(keys)) == (0, 0)
     assert operator.coordinator.clear().hosts == 2
+
+
+@needs_namespaces
+def test_two_hosts_with_one_address_are_reported_and_no_clear_vouches_for_them(stack, folder):
+    network = Network(stack)
+    stack.enter_context(network.entered())
+    directory = Server(stack, folder, "--bind", "127.0.0.1", network.address, "--protected-mode", "no")
+    directory.url = f"redis://{network.address}:{directory.port}"
+    fleet, twins = Fleet(stack, folder, directory), []
+    operator = fleet.host()
+    for name in "first", "second":
+        with network.add_host().entered():
+            twins.append(fleet.host({"peers.address": "127.0.0.1:7700", "coordinator.address": folder / name}))
+    complaint = "several hosts have 127.0.0.1:7700 as their peers.address"
+    eventually(lambda: all(complaint in host.problems() for host in (operator, *twins)))
+    for host in operator, twins[0]:
+        with pytest.raises(kvferry.Unavailable, match=complaint):
+            host.coordinator.clear()
+    twins[1].coordinator.stop()
+
+    def cleared_hosts():
+        with suppress(kvferry.Unavailable):
+            return operator.coordinator.clear().hosts
+
+    assert eventually(cleared_hosts) == 2

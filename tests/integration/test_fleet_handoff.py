@@ -15,9 +15,10 @@ PARTIAL = bytes(range(16))  # It stands for the key of a partial block, in filli
 
 
 class Pair:
-    def __init__(self, fleet):
+    def __init__(self, fleet, prefill_size=2, decode_size=2, model=SMALL):
         self.fleet = fleet
-        self.prefill, self.decode = fleet.host({"handoff.capacity": 1}, tp=2), fleet.host({"host.size": 4 * PAGE}, tp=2)
+        self.prefill = fleet.host({"handoff.capacity": 1}, tp=prefill_size, model=model)
+        self.decode = fleet.host({"host.size": 4 * PAGE}, tp=decode_size, model=model)
 
     def publish(self, number, blocks=8, payload=None, ttl=60):
         self.ticket, self.keys = self.prefill.client.admit(ttl), self.prefill.keys(number, blocks)
@@ -63,6 +64,13 @@ def test_a_request_arrives_whole_with_its_payload_even_without_the_directory(pai
     assert torch.equal(pair.claim(handoff), hidden)
     assert pair.decode.client.stage(handoff).result(WAIT) == pair.outcome() == "delivered"
     pair.decode.await_rest()
+
+
+@pytest.mark.parametrize(("prefill_size", "decode_size"), [(8, 1), (1, 2)])
+def test_a_handoff_and_a_hit_cross_both_hosts_and_sizes(stack, folder, prefill_size, decode_size):
+    pair = Pair(Fleet(stack, folder), prefill_size, decode_size, replace(SMALL, portable=True))
+    assert (pair.claim(pair.publish(1, payload=b"x")), pair.outcome()) == (b"x", "delivered")
+    assert pair.decode.load(pair.prefill.share(2)) == 40
 
 
 def test_the_ticket_is_held_until_every_rank_of_the_other_host_has_acknowledged(pair, stack):

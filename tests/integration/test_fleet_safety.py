@@ -3,9 +3,10 @@
 import socket
 import struct
 import threading
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from multiprocessing import AuthenticationError
 
+import psutil
 import pytest
 
 import kvferry
@@ -17,6 +18,7 @@ from kvferry.manager.deadline import Deadline
 from kvferry.protocol.fleet import MAX_READ_KEYS, Count, End, Offer, PeerNamespace, Ping, Read, Signer
 from kvferry.tiers.peers.channel import Channel
 from kvferry.tiers.peers.directory import HINT_PREFIX
+from kvferry.tiers.peers.server import MAX_GREETINGS
 from redis_servers import needs_redis
 from support import PAGE, WAIT, eventually
 
@@ -91,6 +93,19 @@ def test_an_oversized_or_unfinished_request_ends_the_connection(fleet, connect, 
         channel.receive(100)
     eventually(lambda: holder.counter("refused_peers") == 1)
     assert call(connect(holder), Ping()) is None
+
+
+def test_connections_that_never_prove_the_key_get_few_threads_and_do_not_disturb_the_others(fleet, connect):
+    holder = fleet.host()
+    keys, channel, process = holder.share(1), connect(holder), psutil.Process(holder.coordinator.pid)
+    address, threads = parse_peer_address(holder.address), process.num_threads()
+    with ExitStack() as idle:
+        for _ in range(3 * MAX_GREETINGS):
+            last = idle.enter_context(socket.create_connection((address.host, address.port), WAIT))
+        assert (holder.load(keys), call(channel, Count(namespace_of(holder), keys.packed), int)) == (40, 40)
+        assert last.recv(1)  # It has waited for its turn, and now gets the challenge.
+        assert process.num_threads() < threads + 2 * MAX_GREETINGS
+    eventually(lambda: fleet.host().load(keys) == 40)
 
 
 def test_silent_readers_pin_only_part_of_the_pool_and_not_for_long(fleet, connect):

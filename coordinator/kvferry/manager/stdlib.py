@@ -107,11 +107,14 @@ class Server(managers.Server):
     listener: _Listener
     opener: Opener
     on_wrong_key: Callable[[], object]
+    greeting_timeout = GREETING_TIMEOUT
+    max_greetings = _MAX_GREETINGS
+    waits_when_full = False  # Whether further connections wait in the backlog, or are closed.
     _closed = False
 
     def serve_forever(self) -> None:
         """Accept until `close`. The standard loop ends if a thread cannot start, and spins without descriptors."""
-        self._greetings = threading.BoundedSemaphore(_MAX_GREETINGS)
+        self._greetings = threading.BoundedSemaphore(self.max_greetings)
         failing = False
         while not self._closed:
             try:
@@ -138,11 +141,12 @@ class Server(managers.Server):
         raise SystemExit  # This is how the standard server finishes with a connection without a further reply.
 
     def _greet_in_background(self, connected: socket.socket) -> None:
-        if not self._greetings.acquire(blocking=False):
+        if not self._greetings.acquire(blocking=self.waits_when_full):
             connected.close()
             return
         try:
-            threading.Thread(target=self._greet, args=(Greeting(connected),), name="kvferry-greet", daemon=True).start()
+            greeting = Greeting(connected, self.greeting_timeout)
+            threading.Thread(target=self._greet, args=(greeting,), name="kvferry-greet", daemon=True).start()
         except BaseException:
             self._greetings.release()
             connected.close()

@@ -168,6 +168,8 @@ class FleetClears:
                 self._fail(clear)
         elif strangers := membership.registry.strangers:
             clear.request.fail(Unavailable(f"cleared, but not on {listed(strangers)}, whose peers.key differs"))
+        elif shared := membership.shared_addresses():
+            clear.request.fail(Unavailable(f"cleared, but maybe not everywhere: {describe_shared(shared)}"))
         elif not membership.clears_to_write and self._timers.now >= membership.identity_since + REPAIR_TIME:
             clear.request.reply(any(name in member.matched for member in members for name in clear.names))
 
@@ -185,6 +187,10 @@ class FleetClears:
                 "or, if it is gone for good, after `kvferry forget` with its address"
             )
         clear.request.fail(Unavailable(message))
+
+
+def describe_shared(addresses: list[str]) -> str:
+    return f"several hosts have {listed(addresses)} as their peers.address; give each the one at which others reach it"
 
 
 def listed(addresses: list[str]) -> str:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from kvferry.core.core import Core
 from kvferry.core.fleet.clear_table import ALL_MODELS
-from kvferry.core.fleet.clears import SILENCE_LIMIT, FleetClears, listed
+from kvferry.core.fleet.clears import SILENCE_LIMIT, FleetClears, describe_shared, listed
 from kvferry.core.fleet.handoffs import ExportedHandoffs, ImportedHandoff
 from kvferry.core.fleet.lending import Lender
 from kvferry.core.fleet.membership import Membership, Poll
@@ -138,6 +138,8 @@ class Fleet:
             problems.append(f"{len(failures) - _PROBLEMS_SHOWN} more peers cannot be used")
         if strangers := self.membership.registry.strangers:
             problems.append(f"nothing is shared with {listed(strangers)}, whose peers.key differs from this host's")
+        if shared := self.membership.shared_addresses():
+            problems.append(describe_shared(shared))
         if not self._core.has_lease:
             problems.append(
                 "nothing is served or stored until the fleet's directory answers, as a clear may be missing"

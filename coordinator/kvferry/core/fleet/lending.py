@@ -25,6 +25,9 @@ from kvferry.protocol.keys import KEY_SIZE, Keys
 LEASE = 3.0  # Seconds from when the pages are lent.
 _PREPARATION_TIMEOUT = 1.5  # For the wait in the queue, and for reading from the disk.
 _POOL_SHARE = 4  # No further read begins while one part in this many of the pool is lent.
+# Nor while this many bytes are. All reads share one link, and if they could not end within their leases, none would be
+# of use. At 1 Gbit/s these take 2.1 s.
+MOST_LENT = 256 << 20
 _MAX_QUEUED = 1024
 _DIGEST_SIZE = 32
 
@@ -139,7 +142,7 @@ class Lender:
             self._host.release(reservation)
 
     def _start_next(self) -> None:
-        if self._queued and self.lent_size * _POOL_SHARE < self._host.index.capacity:
+        if self._queued and self.lent_size < min(self._host.index.capacity / _POOL_SHARE, MOST_LENT):
             self._start(self._queued.popitem(last=False)[0])
             if self._queued:
                 self._timers.soon(self._start_next)

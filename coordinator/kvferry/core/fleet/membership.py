@@ -88,6 +88,10 @@ class Membership:
         """The hosts that may be serving entries, this one included."""
         return [one for one in self.registry.members.values() if not one.left and self.lease_left(one) > 0]
 
+    def shared_addresses(self) -> list[str]:
+        """Those that several hosts have. The roster cannot tell such hosts apart, so it vouches for none of them."""
+        return [member.address for member in self.members() if member.has_twin]
+
     def silence(self, member: Member) -> float:
         """Seconds for which the directory had not seen the member, when the registry was read."""
         return max(self._read_at - member.seen_at, 0) / 1e6

@@ -24,7 +24,7 @@ class Registry(NamedTuple):
 class Update(NamedTuple):
     """What one poll writes, and what it asks for."""
 
-    members: list[Member]  # This host's own entry, and any that it puts back. The directory sets `seen_at`.
+    members: list[Member]  # This host's own entry, and then any that it puts back. The directory sets `seen_at`.
     clears: dict[str, int]  # They are added, and never replace a higher stamp.
     announce: bool  # Whether to change the version, so that every host reads the registry again.
     known_version: str | None  # The reply leaves out the registry if it still has this version.

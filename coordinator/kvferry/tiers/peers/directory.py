@@ -26,6 +26,7 @@ HINT_PREFIX = KEY_PREFIX + b"hint:"
 _HEALTHY_REPLY = 0.25
 _STRANGER_SHOWN_FOR = 10.0  # Seconds, as is the next.
 _KEPT_AFTER_LEASE = 600.0
+_TWIN_TIME = 5_000_000  # Microseconds for which a second host with this one's address is remembered.
 _DELETE_IF_SAME = "if redis.call('HGET', KEYS[1], ARGV[1]) == ARGV[2] then redis.call('HDEL', KEYS[1], ARGV[1]) end"
 _encode = msgspec.msgpack.encode
 
@@ -36,6 +37,9 @@ class RedisDirectory:
         self._signer = signer
         self._verify_address = lru_cache(4096)(signer.verify_address)
         self._finders, self._writers = Threads(4, "hints", post), Threads(2, "directory", post)
+        self._process = secrets.token_hex(4)
+        self._written: Member | None = None  # This host's entry, as of the last poll that reached the server.
+        self._overwritten_at = 0, 0  # The last two times that another process had written that entry.
 
     def find(self, keys: Sequence[bytes], then: Callable[[list[str | None] | Exception], object]) -> None:
         self._finders.run(partial(self._guarded, self._find, keys), then)
@@ -78,8 +82,11 @@ class RedisDirectory:
 
     def _exchange(self, connection: Connection, update: Update) -> View:
         """All of it goes over one connection, and so reaches one server process."""
-        (seconds, microseconds), info = raise_refusals(connection.execute([("TIME",), ("INFO", "replication")]))
+        own_field = _field_of(update.members[0])
+        questions: list[Command] = [("TIME",), ("INFO", "replication"), ("HMGET", REGISTRY, own_field)]
+        (seconds, microseconds), info, [own_entry] = raise_refusals(connection.execute(questions))
         time = int(seconds) * 1_000_000 + int(microseconds)
+        update = self._mark_twin(update, own_entry and self._signer.verify(own_field, own_entry), time)
         history = info.partition(b"master_replid:")[2][:40]  # A restart or a failover changes it.
         commands: list[Command] = [
             ("HSET", REGISTRY, *self._fields_to_write(update, time)),
@@ -87,6 +94,7 @@ class RedisDirectory:
             ("HMGET", REGISTRY, "founded", "version"),
         ]
         founded, version = raise_refusals(connection.execute(commands))[-1]
+        self._written = update.members[0]
         if not founded:
             raise ConnectionError("it lost this host's entry at once; give it more memory")
         # The identity depends on the key too, because clears that were signed with an earlier key cannot be read.
@@ -103,10 +111,20 @@ class RedisDirectory:
             connection.execute([("EVAL", _DELETE_IF_SAME, 1, REGISTRY, field, fields[field]) for field in obsolete])
         return view._replace(registry=registry)
 
+    def _mark_twin(self, update: Update, entry: bytes | None, time: int) -> Update:
+        """`entry` is what the roster has for this address. Before the first poll, that may be a predecessor's."""
+        found = msgspec.msgpack.decode(entry, type=Member) if entry and self._written else None
+        if found and found.process != self._process and not found.left:
+            self._overwritten_at = self._overwritten_at[1], time
+        # Once is no proof, because another host may have put a predecessor's entry back.
+        own = replace(update.members[0], process=self._process, has_twin=time < self._overwritten_at[0] + _TWIN_TIME)
+        is_news = self._written is not None and own.has_twin != self._written.has_twin
+        return update._replace(members=[own, *update.members[1:]], announce=update.announce or is_news)
+
     def _fields_to_write(self, update: Update, time: int) -> list[bytes]:
         """Each field, and then its value."""
         values: dict[bytes, object] = {
-            **{b"host:" + member.address.encode(): replace(member, seen_at=time) for member in update.members},
+            **{_field_of(member): replace(member, seen_at=time) for member in update.members},
             **{f"clear:{stamp}:{name}".encode(): (name, stamp) for name, stamp in update.clears.items()},
         }
         flat = [part for field, value in values.items() for part in (field, self._signer.sign(field, _encode(value)))]
@@ -140,6 +158,10 @@ class RedisDirectory:
         except ConnectionError as error:
             return str(error)
         return f"it took {slowest:.1f} s to answer" if slowest > _HEALTHY_REPLY else None
+
+
+def _field_of(member: Member) -> bytes:
+    return b"host:" + member.address.encode()
 
 
 def _hint(key: bytes) -> bytes:

@@ -25,7 +25,7 @@ from kvferry.manager.stdlib import MsgspecManager
 from kvferry.protocol.fleet import FLEET_VERSION, MAX_COUNT_KEYS, PeerCall, Read, ReadPayload
 from kvferry.protocol.keys import KEY_SIZE
 from kvferry.tiers.base import TierContext
-from kvferry.tiers.peers.channel import Channel
+from kvferry.tiers.peers.channel import SILENCE_LIMIT, Channel
 from kvferry.tiers.peers.network import IDLE_TIMEOUT
 from kvferry.tiers.peers.payloads import PAYLOAD_TIMEOUT, Payloads
 from kvferry.tiers.peers.transport import StreamTransport
@@ -33,6 +33,8 @@ from kvferry.tiers.peers.transport import StreamTransport
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 2048
+# At one time. Each has a thread and needs no key, and thousands of threads that end together starve the event loop.
+MAX_GREETINGS = 64
 LARGEST_REQUEST = MAX_COUNT_KEYS * KEY_SIZE + (16 << 10)
 _REQUEST_TIMEOUT = 1.0  # From a request's first byte to its last.
 _KEEP_ALIVE_INTERVAL = 0.1
@@ -61,6 +63,8 @@ class PeerServer:
             kind = AddressInUse if getattr(error, "errno", None) == errno.EADDRINUSE else ConfigError
             raise kind(f"cannot listen on peers.address, {address}: {error}") from None
         self._server.opener, self._server.on_wrong_key = self._admit, self._count_refusal
+        self._server.max_greetings, self._server.waits_when_full = MAX_GREETINGS, True
+        self._server.greeting_timeout = SILENCE_LIMIT
         threading.Thread(target=self._server.serve_forever, name="kvferry-peers", daemon=True).start()
 
     def close(self) -> None:
