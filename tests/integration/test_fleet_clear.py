@@ -43,6 +43,16 @@ def test_a_clear_reaches_every_host_and_a_store_in_flight_but_no_other_model(fle
     assert other.client.lookup(kept) == 0
 
 
+def test_a_clear_reaches_the_remote_tier_by_a_name_that_only_another_host_knows_or_else_fails(fleet):
+    remote = {"remote.url": fleet.directory.url}
+    operator, holder = fleet.host(remote, model=replace(SMALL, name="unrelated")), fleet.host(remote, aliases=["chat"])
+    keys = holder.share(1)
+    assert operator.coordinator.clear("chat").hosts == 2
+    assert (holder.client.lookup(keys), holder.load(keys)) == (0, 0)
+    with pytest.raises(kvferry.Unavailable, match=f"{holder.address}.* remote tier that this host lacks"):
+        fleet.host().coordinator.clear()
+
+
 def test_a_clear_names_a_silent_host_which_applies_it_before_it_serves_again(fleet):
     operator, silent = fleet.host(), fleet.host()
     keys = silent.share(1)

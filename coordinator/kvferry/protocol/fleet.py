@@ -102,6 +102,7 @@ class Member(msgspec.Struct, frozen=True):
     matched: tuple[str, ...] = ()  # Of the names that were cleared last, those that it knew a model by.
     blocks: int = 0  # In its pool.
     left: bool = False  # It stopped in order.
+    has_remote_tier: bool = False
     process: str = ""  # A random name for the coordinator whose entry this is.
     has_twin: bool = False  # Another coordinator has the same address, and the two overwrite each other's entry.
 

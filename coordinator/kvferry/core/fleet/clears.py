@@ -17,6 +17,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -40,12 +41,17 @@ _REMEMBERED_NAMES = 16
 _NAMES_IN_A_MESSAGE = 10
 
 
+class Confirmed(NamedTuple):
+    is_known: bool  # Whether any host knew a model by one of the names.
+    further_models: list[str]  # Those that the names stand for only on other hosts.
+
+
 @dataclass(slots=True, eq=False)
 class _OwnClear:
     names: list[str]
     request: Request
     after_poll: int  # Only a later poll gives a time that is after the clear was asked for.
-    is_stamped: bool = False
+    stamp: int = 0  # Until it has one.
     unconfirmed: list[Member] = field(default_factory=list)
 
 
@@ -62,7 +68,7 @@ class FleetClears:
         core.lease_end = -math.inf if checkpoints.found else self._timers.real_time + membership.member.lease
 
     def clear(self, names: list[str], then: Callable[[Exception | None, object], object]) -> None:
-        """Report when every member has applied the clear, and whether any of them knew a model by those names."""
+        """Report `Confirmed` when every member has applied the clear."""
         request = Request(then)
         if ALL_MODELS not in names and len(self._table.stamps.keys() | names) > MAX_NAMES:
             limit = f"the fleet remembers the clears of at most {MAX_NAMES} names; clear all models once"
@@ -153,11 +159,11 @@ class FleetClears:
     def _advance_own_clears(self, poll: Poll, view: View) -> None:
         for clear in [clear for clear in self._own if not clear.request.answered]:
             self._membership.hurry()
-            if clear.is_stamped and view.registry:
+            if clear.stamp and view.registry:
                 self._check_confirmations(clear)
-            elif not clear.is_stamped and poll.number > clear.after_poll:
-                clear.is_stamped = True
-                self._apply(dict.fromkeys(clear.names, self._table.next_stamp(view.time)))
+            elif not clear.stamp and poll.number > clear.after_poll:
+                clear.stamp = self._table.next_stamp(view.time)
+                self._apply(dict.fromkeys(clear.names, clear.stamp))
                 self._publish()
 
     def _check_confirmations(self, clear: _OwnClear) -> None:
@@ -170,8 +176,15 @@ class FleetClears:
             clear.request.fail(Unavailable(f"cleared, but not on {listed(strangers)}, whose peers.key differs"))
         elif shared := membership.shared_addresses():
             clear.request.fail(Unavailable(f"cleared, but maybe not everywhere: {describe_shared(shared)}"))
+        elif (
+            others := [one.address for one in members if one.has_remote_tier]
+        ) and not membership.member.has_remote_tier:
+            why = f"{listed(others)} can still read older entries from a remote tier that this host lacks"
+            clear.request.fail(Unavailable(f"cleared, but {why}; clear on a host that has it"))
         elif not membership.clears_to_write and self._timers.now >= membership.identity_since + REPAIR_TIME:
-            clear.request.reply(any(name in member.matched for member in members for name in clear.names))
+            is_known = any(name in member.matched for member in members for name in clear.names)
+            reached = [name for name, stamp in self._table.stamps.items() if stamp == clear.stamp]
+            clear.request.reply(Confirmed(is_known, [name for name in reached if name not in clear.names]))
 
     def _fail(self, clear: _OwnClear) -> None:
         membership = self._membership

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from kvferry.core.core import Core
 from kvferry.core.fleet.clear_table import ALL_MODELS
-from kvferry.core.fleet.clears import SILENCE_LIMIT, FleetClears, describe_shared, listed
+from kvferry.core.fleet.clears import SILENCE_LIMIT, Confirmed, FleetClears, describe_shared, listed
 from kvferry.core.fleet.handoffs import ExportedHandoffs, ImportedHandoff
 from kvferry.core.fleet.lending import Lender
 from kvferry.core.fleet.membership import Membership, Poll
@@ -16,11 +16,13 @@ from kvferry.core.fleet.tier import PeerTier
 from kvferry.core.groups import Member as Session
 from kvferry.core.index.index import Index
 from kvferry.core.index.runs import NamespaceIndex
+from kvferry.core.operations import Clear
 from kvferry.core.replicas import ReplicaGroup
 from kvferry.core.requests import Request
 from kvferry.core.timers import Action
 from kvferry.errors import ConfigError, StaleHandle, Unavailable, UnknownModel
 from kvferry.protocol.fleet import AskStage, Claim, Count, End, Member, PeerCall, Read, ReadPayload, Renew, Signer
+from kvferry.protocol.messages import CLEAR_TIMEOUT
 from kvferry.protocol.status import ClearReport, HostStatus
 
 _ROSTER_TIMEOUT = 1.0
@@ -34,7 +36,7 @@ class Fleet:
         """`tier` must be among the core's. Nothing is shared until `membership` has started, and has polled."""
         self.tier = tier
         self.signed_address = signer.sign_address(tier.address)  # It goes into the handles of this host's handoffs.
-        member = Member(tier.address, lease)
+        member = Member(tier.address, lease, has_remote_tier=not all(one.indexed for one in core.tiers.writable))
         self.membership = Membership(core.timers, tier.directory, member, self._before_poll, self._on_poll_end)
         self.lender = Lender(core, tier.clears)
         self.ended_polls = 0
@@ -84,18 +86,22 @@ class Fleet:
         else:
             request.reply("unknown to this fleet")
 
-    def extend_clear(self, request: Request, name: str | None, error: Exception | None, report: object) -> None:
+    def extend_clear(
+        self, request: Request, name: str | None, error: Exception | None, report: object, *, is_repeat: bool = False
+    ) -> None:
         """Take a clear that has ended on this host to all the others, and then answer the operator's request."""
         if error and not isinstance(error, UnknownModel):
             request.fail(error)
             return
         found = report if isinstance(report, ClearReport) else ClearReport([name or ""], {"host": 0}, 0)
 
-        def confirmed(failure: Exception | None, is_known: object) -> None:
-            if failure := failure or (None if is_known else error):
-                request.fail(failure)
-            else:
-                request.reply(replace(found, hosts=len(self.membership.members())))
+        def confirmed(failure: Exception | None, outcome: object) -> None:
+            if not isinstance(outcome, Confirmed) or (error and not outcome.is_known):
+                request.fail(failure or error or Unavailable("the clear was not confirmed"))
+                return
+            must_repeat = self.membership.member.has_remote_tier and not is_repeat
+            whole = replace(found, hosts=len(self.membership.members()))
+            self._repeat_clear(request, outcome.further_models if must_repeat else [], whole)
 
         self._clears.clear([ALL_MODELS] if name is None else list(dict.fromkeys([name, *found.models])), confirmed)
 
@@ -145,6 +151,26 @@ class Fleet:
                 "nothing is served or stored until the fleet's directory answers, as a clear may be missing"
             )
         return problems
+
+    def _repeat_clear(self, request: Request, models: list[str], report: ClearReport) -> None:
+        """Only this host clears the remote tier, and it could not do so for models whose names it has just learnt.
+
+        Other hosts may have read from there in the meantime, so all of the clear is done again for each.
+        """
+        if not models:
+            request.reply(report)
+            return
+
+        def ended(error: Exception | None, _: object) -> None:
+            if error and not isinstance(error, UnknownModel):
+                request.fail(error)
+            else:
+                self._repeat_clear(request, models[1:], report)
+
+        extend = Request(partial(self.extend_clear, Request(ended), models[0], is_repeat=True))
+        clear = Clear(self._core.transfer_context, self._core.replicas, extend, models[0], CLEAR_TIMEOUT)
+        clear.handoffs = self._core.handoffs
+        clear.start()
 
     def _before_poll(self) -> None:
         membership = self.membership
