@@ -12,22 +12,23 @@ from functools import partial
 
 import numpy
 import torch
+from msgspec.structs import replace
 
 from kvferry._native import Completions, Copy, CudaScheduler, CudaStream, Gpu, PipelineSizes
-from kvferry.cli.benchmarks import Measurement, median_time, p99, private_coordinator, timed
+from kvferry.cli.benchmarks import LLAMA_3_8B, Measurement, median_time, p99, private_coordinator, timed
 from kvferry.cli.launcher.synthetic import SyntheticKv
 from kvferry.client.client import Client
-from kvferry.client.worker import Worker
 from kvferry.config import ModelConfig
 from kvferry.device.gpu import DRIVER
-from kvferry.device.layout import Layout
+from kvferry.device.layout import HeadSplit, Layout
 from kvferry.device.methods import preferred_methods
 from kvferry.errors import Unavailable
 from kvferry.protocol.replica import Replica
 
 _SIZE = 1 << 30  # of one transfer
-_FRAGMENT_KIB = (1, 4, 8, 16, 32, 64)
-_BESIDE_ENGINE_KIB = (4, 32)  # one size for each route
+_PORTABLE = 512  # The worst case of a page that suits any tensor-parallel size: a fragment is one token of one head.
+_FRAGMENT_SIZES = (_PORTABLE, *(kib << 10 for kib in (1, 4, 8, 16, 32, 64)))
+_BESIDE_ENGINE = (_PORTABLE, 4 << 10, 32 << 10)
 _ROUNDS = 7
 _DIRECTIONS = {"Store": [True], "Load": [False], "Store and load": [True, False]}  # values of to_host
 
@@ -42,11 +43,11 @@ def measure(arguments: Namespace) -> Iterator[Measurement]:
         print("torch finds no GPU, so there is nothing to measure.", file=sys.stderr)
         return
     reference = _ReferenceCopies()
-    for kib in _FRAGMENT_KIB:
+    for fragment_size in _FRAGMENT_SIZES:
         with ExitStack() as stack:
-            gpu_replica = _GpuReplica(stack, kib)
+            gpu_replica = _GpuReplica(stack, fragment_size)
             print(f"{gpu_replica.name} go by the method {gpu_replica.method()}.", file=sys.stderr)
-            parts = [_when_idle] + [_beside_products, _engine_copies] * (kib in _BESIDE_ENGINE_KIB)
+            parts = [_when_idle] + [_beside_products, _engine_copies] * (fragment_size in _BESIDE_ENGINE)
             for measurement in (one for part in parts for one in part(gpu_replica, reference)):
                 print(*measurement.row(), sep=" | ", file=sys.stderr)  # at once, in case a later part hangs
                 yield measurement
@@ -56,18 +57,22 @@ def measure(arguments: Namespace) -> Iterator[Measurement]:
 class _GpuReplica:
     """A replica that stores from one half of its blocks and loads into the other, with both halves scattered."""
 
-    def __init__(self, stack: ExitStack, kib: int) -> None:
-        model = ModelConfig("bench", layers=32, kv_heads=kib, head_dim=32, dtype="bfloat16", block_tokens=16)
-        self.name = f"{kib} KiB fragments"
+    def __init__(self, stack: ExitStack, fragment_size: int) -> None:
+        if fragment_size == _PORTABLE:
+            model, self.name = replace(LLAMA_3_8B, portable=True), "portable pages"
+        else:
+            model = ModelConfig("bench", layers=32, kv_heads=fragment_size >> 10, head_dim=32, dtype="bfloat16")
+            self.name = f"{fragment_size >> 10} KiB fragments"
         count = _SIZE // model.shard_size(1)
         self._rng, self._tokens = random.Random(0), list(range(count * model.block_tokens))
         blocks = self._rng.sample(range(2 * count), 2 * count)
         self.sources, self._targets = blocks[:count], blocks[count:]
-        self.kv = SyntheticKv(model, 1, 0, 2 * count, "cuda")
-        self.layout = Layout(self.kv.tensors, self.kv.block_dim)
+        self.kv = SyntheticKv(model, 1, 0, 2 * count, "cuda", heads_first=False)
         coordinator = stack.enter_context(private_coordinator({"host.size": 4 * _SIZE}))
         replica = Replica(coordinator.address, model.name, block_tokens=model.block_tokens)
-        stack.enter_context(Worker(replica, 0, self.kv.tensors, self.kv.block_dim)).wait_until_pinned()
+        split = HeadSplit(replica.spec, self.kv.heads_dim) if self.kv.heads_dim else None
+        self.layout = Layout(self.kv.tensors, self.kv.block_dim, split)
+        stack.enter_context(self.kv.worker(replica, 0)).wait_until_pinned()
         self._client = stack.enter_context(Client(replica))
         self._first = self._cached = self._client.keys(self._tokens)
         self.kv.fill(self._first.packed, self.sources)
@@ -116,7 +121,7 @@ class _ReferenceCopies:
         torch.cuda.synchronize()
 
     def time_batched(self, gpu_replica: _GpuReplica, to_host: bool) -> float | None:
-        """Seconds for `cuMemcpyBatchAsync` to move the replica's source fragments; None if the driver lacks it."""
+        """Seconds for `cuMemcpyBatchAsync` to move the replica's source fragments; None if it is not tried."""
         layout, done = gpu_replica.layout, Completions()
         memory = layout.memory(self._host.data_ptr(), _SIZE)
         blocks = numpy.array(gpu_replica.sources, numpy.int64).tobytes()
@@ -136,7 +141,7 @@ class _ReferenceCopies:
                 return median_time(run, times)
 
         with closing(Gpu(DRIVER, layout.device.index)) as gpu:
-            if not gpu.can_batch():
+            if not gpu.can_batch() or layout.heads > 1:  # Millions of DMAs would take too long.
                 return None
             time_direction(True, 1)  # warms up, and gives a load the blocks' own bytes to write back
             return time_direction(to_host, 3)

@@ -44,10 +44,10 @@ class SyntheticKv:
         storages = torch.zeros(shape, dtype=torch.uint8, device=device) if storage is None else storage.view(shape)
         planes, tokens, heads, head_dim = model.block_shape(tp)
         dtype = getattr(torch, model.dtype)
-        self._heads_dim: int | None = None
+        self.heads_dim: int | None = None
         self._kv_heads: int | None = None
         if model.portable:
-            self._heads_dim, self._kv_heads = 2, 1 if model.mla else model.kv_heads
+            self.heads_dim, self._kv_heads = 2, 1 if model.mla else model.kv_heads
             if heads_first:
                 layers = [raw.view(1, blocks, heads, tokens, -1) for raw in storages]
             else:
@@ -64,7 +64,7 @@ class SyntheticKv:
         self._batch = max(_BATCH_SIZE * model.layers // model.shard_size(tp), 1)
 
     def worker(self, replica: Replica, rank: int) -> Worker:
-        return Worker(replica, rank, self.tensors, self.block_dim, heads_dim=self._heads_dim, kv_heads=self._kv_heads)
+        return Worker(replica, rank, self.tensors, self.block_dim, heads_dim=self.heads_dim, kv_heads=self._kv_heads)
 
     def scrub(self, ids: Sequence[int]) -> None:
         index = self._index(ids)
