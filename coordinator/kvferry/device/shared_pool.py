@@ -21,7 +21,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from kvferry.device import byte_locks
-from kvferry.device.host_pool import create_pool
+from kvferry.device.host_pool import create_memory_file, create_pool
 from kvferry.errors import ConfigError, Overloaded
 from kvferry.manager.wire import Wire
 
@@ -83,7 +83,7 @@ class SharedPool:
     def create(cls, size: int) -> "SharedPool":
         if resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY:
             raise ConfigError("the pool's record is a large sparse file in memory, so it needs `ulimit -f unlimited`")
-        pool = cls(create_pool(size), os.memfd_create("kvferry-record", os.MFD_CLOEXEC))
+        pool = cls(create_pool(size), create_memory_file("kvferry-record"))
         os.ftruncate(pool._record_fd, _FILE_SIZE)
         pool.format, pool.id, pool.size = RECORD_FORMAT, secrets.randbits(62), size
         return pool
