@@ -11,7 +11,7 @@ from kvferry.core.index.misses import Misses
 from kvferry.core.requests import Request
 from kvferry.core.tier import Tier
 from kvferry.core.tier_manager import TierManager
-from kvferry.core.tier_operations import IO_TIMEOUT
+from kvferry.core.tier_operations import IO_TIMEOUT, LOOKUP_TIMEOUT
 from kvferry.core.timers import TimerQueue
 from lettered import Cache, keys
 
@@ -72,6 +72,24 @@ def test_a_queue_that_moves_is_waited_for_and_one_that_stops_is_not(rig):
     assert not tier.available
     tier.writes.pop()()
     assert (tier.available, cache.index.pins) == (True, 0)
+
+
+def test_a_burst_of_lookups_leaves_a_tier_that_answers_available_but_not_one_that_has_stopped(rig):
+    _, tier, manager, pass_time = rig
+    queued, counts = [], []
+    tier.waits_when_busy, tier.count = False, lambda namespace, keys, then: queued.append(then)
+    for _ in range(3):
+        manager.count(tier, None, keys("a"), counts.append)
+    pass_time(0.9 * LOOKUP_TIMEOUT)
+    queued.pop(0)(1)
+    manager.count(tier, None, keys("a"), counts.append)
+    pass_time(0.2 * LOOKUP_TIMEOUT)
+    assert (counts, tier.available) == ([1, 0, 0], True)
+    pass_time(LOOKUP_TIMEOUT)
+    assert (counts, tier.available) == ([1, 0, 0, 0], False)
+    for then in queued:
+        then(1)
+    assert (len(counts), tier.available) == (4, True)
 
 
 def write_behind(rig, text):

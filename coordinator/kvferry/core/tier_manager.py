@@ -19,8 +19,6 @@ from kvferry.errors import Unavailable
 from kvferry.protocol.keys import KEY_SIZE, Keys, split
 from kvferry.protocol.messages import Presence
 
-_COUNT_TIMEOUT = 0.6  # A client waits one second for a lookup.
-
 
 class TierManager:
     def __init__(
@@ -94,7 +92,7 @@ class TierManager:
 
     def count(self, tier: Tier, namespace: NamespaceIndex, keys: bytes, then: Counted) -> None:
         """Ask a tier that is not indexed how many leading blocks it has. One that does not answer in time has none."""
-        tier.count(namespace, keys, self._operations[tier.name].watch(_COUNT_TIMEOUT, then, partial(then, 0)))
+        tier.count(namespace, keys, self._operations[tier.name].watch_lookup(then))
 
     def advertise(self, reservation: WriteReservation, keys: Keys) -> None:
         """Tell the fleet of the blocks that a transfer for `keys` has brought into the pool, and of where it ends."""
