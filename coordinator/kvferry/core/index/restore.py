@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Iterator
 from itertools import repeat
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy
 from numpy.typing import NDArray
@@ -89,7 +89,7 @@ class Contents(NamedTuple):
 def _pack(items: NDArray[numpy.void], lengths: Integers) -> list[bytes]:
     """For each run, a string of its blocks' items. Where runs are many, most have one block and need no slicing."""
     stops = numpy.cumsum(lengths)
-    strings: list[bytes] = items.take(stops - 1).tolist()
+    strings = cast(list[bytes], items.take(stops - 1).tolist())
     longer = numpy.flatnonzero(lengths > 1)
     whole, stops, lengths = items.tobytes(), stops[longer] * items.itemsize, lengths[longer] * items.itemsize
     for run, start, stop in zip(longer.data, (stops - lengths).data, stops.data, strict=True):
