@@ -11,7 +11,7 @@ from contextlib import nullcontext
 from functools import partial
 from multiprocessing import Pool
 
-from simulation.episode import KINDS, run_episode
+from simulation.kinds import KINDS, run_episode
 from simulation.sabotage import SABOTAGES
 
 

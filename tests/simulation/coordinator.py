@@ -45,6 +45,8 @@ class CheckedIndex(Index):
 class Coordinator:
     """It is built from the record, while its predecessor may still be serving, and is started later."""
 
+    fleet = None
+
     def __init__(self, world, size):
         self.size = size
         self.alive = True
@@ -57,12 +59,13 @@ class Coordinator:
         pool_record = PoolRecord(world.record, max(size, world.pool.size))
         self.index = CheckedIndex("host", ledger, POLICIES[world.policy](), misses, pool_record)
         self.index.account, self.index.largest_page = ledger._accounts["host"], world.largest_page
+        timers, counters = TimerQueue(), Counter()
         self.core = Core(
-            TimerQueue(),
+            timers,
             ledger,
             self.index,
-            world.tiers,
-            counters=Counter(),
+            self._open_tiers(timers, counters),
+            counters=counters,
             misses=misses,
             stall_timeout=world.stall_timeout,
             handoff_capacity=8,
@@ -164,6 +167,9 @@ class Coordinator:
                     recorded[(first + number) * page_size] = namespace.digest, row[:KEY_SIZE]
         indexed = {page: block for block, page in self.ready_blocks().items()}
         assert recorded == indexed, "the record and the index disagree"
+
+    def _open_tiers(self, timers, counters):
+        return self._world.tiers
 
     def _grow(self):
         world = self._world

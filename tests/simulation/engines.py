@@ -64,7 +64,7 @@ class Engine:
             namespace = self._namespace()
             runs = list(namespace.ready_prefix(keys.packed))
             pages = [page for run, start, stop in runs for page in run.pages(start, stop)]
-            for key, page in zip(keys, pages, strict=False):
+            for key, page in zip(keys[:count], pages, strict=False):
                 assert self._world.pool.read(page, namespace.page_size, key).version >= oldest_allowed, "a stale block"
 
         oldest_allowed = self.model.oldest_allowed
@@ -83,22 +83,22 @@ class Engine:
     def hand_off(self, keys, consumer):
         rng, handoff, connection = self._world.rng, f"{self._world.rng.getrandbits(64):x}", self.connection
 
-        def admitted(error, _):
+        def admitted(error, host):
             if not error:
                 connection.call("watch", handoff)
                 arguments = [handoff, keys.packed, keys.parent]
-                self._submit(keys, "publish", arguments, [len(keys) - rng.randrange(2)], then=published)
+                self._submit(keys, "publish", arguments, [len(keys) - rng.randrange(2)], then=partial(published, host))
             if self._world.chance(0.1):
                 self._world.after(self._world.delay(2e-3), connection.call, "abort", handoff)
 
-        def published(_, count):
+        def published(host, _, count):
             assert count == len(keys), "part of a handoff was published"
             if not self._world.chance(0.05):  # Otherwise it is left to expire.
-                self._world.after(self._world.delay(5e-3), consumer.claim, handoff, keys)
+                self._world.after(self._world.delay(5e-3), consumer.claim, handoff, host, keys)
 
         connection.call("admit", handoff, rng.choice([0.01, 3.0, 20.0]) if self._world.faults else 60.0, then=admitted)
 
-    def claim(self, handoff, keys):
+    def claim(self, handoff, host, keys):
         start = self._world.rng.choice([0, 0, self._world.rng.randint(0, len(keys))])
 
         def claimed(error, _):
@@ -109,7 +109,7 @@ class Engine:
             assert count == len(transfer.keys), "part of a handoff was delivered"
             self._check_loaded(transfer, count)
 
-        self.connection.call("claim", handoff, then=claimed)
+        self.connection.call(*(("claim_from", handoff, host) if host else ("claim", handoff)), then=claimed)
 
     def cancel_one(self):
         if self.transfers:

@@ -2,39 +2,16 @@
 
 import random
 from collections import Counter
-from contextlib import ExitStack
 from functools import partial
 from itertools import product
-from unittest.mock import patch
 
-from kvferry.core import handoff_transfers, loads, stores, write_behind
 from kvferry.core.sessions import MAX_TRANSFERS, AdminSession
-from simulation.coordinator import killable_record
 from simulation.engines import Engine, Model
 from simulation.memory import CELL
 from simulation.tiers import SimulatedTier
 from simulation.world import Connection, World
 
 SHARD_CELLS = [1, 1, 2, 3, 4, 16, 49]
-
-
-def run_episode(seed, kind=None):
-    """Returns the world as it ended. Raises `AssertionError` if a promise was broken."""
-    rng = random.Random(seed)
-    kind = kind or rng.choices(list(KINDS), [32, 6, 2, 1])[0]
-    with ExitStack() as stack:
-        # Small steps and chunks make short prompts take the paths of very long ones.
-        step = rng.choice([5, 8192])
-        for module in handoff_transfers, loads, stores:
-            stack.enter_context(patch.object(module, "STEP_BLOCKS", step))
-        stack.enter_context(patch.object(stores, "SHORT_ROUND", [1, 2, 512][seed % 3]))
-        stack.enter_context(patch.object(write_behind, "_MAX_CHUNK_BLOCKS", min(rng.choice([2, 4, 512]), step)))
-        episode = KINDS[kind](rng)
-        stack.enter_context(killable_record(lambda: episode.world))
-        episode.run()
-        episode.check_at_rest()
-    episode.world.seen[f"episodes: {kind}"] += 1
-    return episode.world
 
 
 class Episode:
@@ -55,6 +32,10 @@ class Episode:
         world.run_for(0.5)
 
     @property
+    def running_world(self):
+        return self.world
+
+    @property
     def admin(self):
         return Connection(self.world, AdminSession)
 
@@ -73,9 +54,12 @@ class Episode:
         self.finish_all()
 
     def check_at_rest(self):
-        world = self.world
         self.finish_all()
-        world.run_for(70)  # For handoffs to expire, and lost ranks to be given up.
+        self.world.run_for(70)  # For handoffs to expire, and lost ranks to be given up.
+        self.check_host_at_rest()
+
+    def check_host_at_rest(self):
+        world = self.world
         core, host = world.core, world.index.account
         assert (world.index.pins, host.reserved, host.quarantined) == (0, 0, 0), "pins or pages were left over"
         assert not any([core.handoffs.gate.held, core.lost_ranks, core.host.room, core.host._waiting_for])
@@ -320,6 +304,3 @@ class EveryStep(Faults):
                 self.finish_all()
         for engine, keys in prompts:
             engine.load(keys)
-
-
-KINDS = {"faults": Faults, "mixed pages": MixedPages, "overload": Overload, "every step": EveryStep}

@@ -4,9 +4,11 @@ from unittest.mock import patch
 
 from kvferry.core.adoption import Adoption
 from kvferry.core.epochs import Epochs
+from kvferry.core.fleet.clears import Confirmed, FleetClears
 from kvferry.core.index.evictor import Evictor
 from kvferry.core.index.record import PoolRecord
 from kvferry.core.lost_ranks import LostRanks
+from kvferry.core.tier_operations import TierOperations
 from kvferry.core.waiting import _Line
 
 
@@ -64,6 +66,26 @@ def leave_evictions_out_of_the_record():
     return patch.object(PoolRecord, "note_free", lambda *_: None)
 
 
+def confirm_clears_unheard():
+    """A clear returns although a host has not confirmed it."""
+    return patch.object(FleetClears, "_fail", lambda self, clear: clear.request.reply(Confirmed(True, [])))
+
+
+def keep_entries_after_an_absence():
+    return patch.object(FleetClears, "_rejoin", lambda self: None)
+
+
+def reuse_pages_of_late_reads():
+    """A read that was given up counts as having ended."""
+    end = TierOperations._end
+
+    def end_once(operations, operation, count):
+        if operation in operations._running or operation.is_overdue:
+            end(operations, operation, max(count, 0))
+
+    return patch.object(TierOperations, "_end", end_once)
+
+
 SABOTAGES = {
     sabotage.__name__: sabotage
     for sabotage in (
@@ -74,5 +96,8 @@ SABOTAGES = {
         reuse_half_written_pages,
         leave_clears_out_of_the_record,
         leave_evictions_out_of_the_record,
+        confirm_clears_unheard,
+        keep_entries_after_an_absence,
+        reuse_pages_of_late_reads,
     )
 }

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from simulation.episode import run_episode
+from simulation.kinds import run_episode
 from simulation.sabotage import SABOTAGES
 
 
@@ -39,6 +39,12 @@ def test_the_coordinator_may_be_killed_or_replaced_at_every_step():
         assert seen[f"kills in {activity}"], activity
 
 
+def test_a_fleet_reaches_the_cases_that_matter():
+    seen = run_episode(0, "fleet").seen
+    for case in "peer reads", "late peer reads", "claims between hosts", "confirmed clears", "failed clears":
+        assert seen[case], case
+
+
 @pytest.mark.parametrize(
     ("sabotage", "kind", "complaint"),
     [
@@ -49,6 +55,9 @@ def test_the_coordinator_may_be_killed_or_replaced_at_every_step():
         ("reuse_half_written_pages", "faults", "reused during a copy|wrong bytes"),
         ("leave_clears_out_of_the_record", "faults", "stale block|wrong bytes|disagree"),
         ("leave_evictions_out_of_the_record", "faults", "wrong bytes|half-written|disagree"),
+        ("confirm_clears_unheard", "fleet", "stale block"),
+        ("keep_entries_after_an_absence", "fleet", "stale block"),
+        ("reuse_pages_of_late_reads", "fleet", "reused during a copy|wrong bytes"),
     ],
 )
 def test_it_notices_when_a_fix_is_taken_out(sabotage, kind, complaint):

@@ -40,7 +40,7 @@ class World:
         self._successors_size = None  # While a replacement is under way.
         self._must_keep = set()
         self.tiers = make_tiers(self)
-        self.coordinator = Coordinator(self, pool_size)
+        self.coordinator = self.make_coordinator(pool_size)
         self.coordinator.start()
 
     @property
@@ -50,6 +50,9 @@ class World:
     @property
     def index(self):
         return self.coordinator.index
+
+    def make_coordinator(self, size):
+        return Coordinator(self, size)
 
     def after(self, delay, action, *arguments):
         heapq.heappush(self._agenda, (self.now + delay, next(self._sequence), action, arguments))
@@ -98,19 +101,19 @@ class World:
             self.seen[f"kills in {next((ACTIVITIES[m] for m in modules if m in ACTIVITIES), 'other events')}"] += 1
             size = self._successors_size or coordinator.size
             self._end(coordinator)
-            self.after(self.delay(self.rng.choice([1e-3, 0.02])), lambda: self._start(Coordinator(self, size)))
+            self.after(self.delay(self.rng.choice([1e-3, 0.02])), lambda: self._start(self.make_coordinator(size)))
 
     def replace(self, size, *, successor_dies=False):
         """If the successor dies before it has started, the running coordinator adopts its own pool again."""
 
         def build_successor():
-            self.after(self.delay(0.01), leave, Coordinator(self, size))
+            self.after(self.delay(0.01), leave, self.make_coordinator(size))
 
         def leave(successor):
             if old.alive:
                 self.seen["replacements"] += 1
                 self._end(old)
-                self._start(Coordinator(self, old.size) if successor_dies else successor)
+                self._start(self.make_coordinator(old.size) if successor_dies else successor)
 
         old = self.coordinator
         if old.alive and self._successors_size is None:
@@ -166,6 +169,7 @@ class Connection:
         """`kind` is the session's class. `on_lost` runs when the caller sees that the coordinator has gone."""
         self.coordinator, self._on_lost = world.coordinator, on_lost
         self.session = kind(world.core)
+        self.session.fleet = self.coordinator.fleet
         self.open = True  # On the caller's side.
         self.ended = False  # On the core's side.
         self.up, self.down = Channel(world), Channel(world)
@@ -225,7 +229,7 @@ class Connection:
             try:
                 getattr(self.session, method)(request, *arguments)
             except CARRIED_ERRORS as error:
-                assert not isinstance(error, BadRequest) or method in ("join", "claim"), error  # noqa: PT017
+                assert not isinstance(error, BadRequest) or method in ("join", "claim", "claim_from"), error  # noqa: PT017
                 request.fail(error)
 
         self._unanswered += awaited

@@ -1,0 +1,37 @@
+"""The kinds of episode, and how one is run from its seed."""
+
+import random
+from contextlib import ExitStack
+from unittest.mock import patch
+
+from kvferry.core import handoff_transfers, loads, stores, write_behind
+from simulation.coordinator import killable_record
+from simulation.episode import EveryStep, Faults, MixedPages, Overload
+from simulation.fleet_episode import FleetFaults
+
+KINDS = {
+    "faults": Faults,
+    "mixed pages": MixedPages,
+    "overload": Overload,
+    "every step": EveryStep,
+    "fleet": FleetFaults,
+}
+
+
+def run_episode(seed, kind=None):
+    """Returns the world as it ended. Raises `AssertionError` if a promise was broken."""
+    rng = random.Random(seed)
+    kind = kind or rng.choices(list(KINDS), [32, 6, 2, 1, 12])[0]
+    with ExitStack() as stack:
+        # Small steps and chunks make short prompts take the paths of very long ones.
+        step = rng.choice([5, 8192])
+        for module in handoff_transfers, loads, stores:
+            stack.enter_context(patch.object(module, "STEP_BLOCKS", step))
+        stack.enter_context(patch.object(stores, "SHORT_ROUND", [1, 2, 512][seed % 3]))
+        stack.enter_context(patch.object(write_behind, "_MAX_CHUNK_BLOCKS", min(rng.choice([2, 4, 512]), step)))
+        episode = KINDS[kind](rng)
+        stack.enter_context(killable_record(lambda: episode.running_world))
+        episode.run()
+        episode.check_at_rest()
+    episode.world.seen[f"episodes: {kind}"] += 1
+    return episode.world
