@@ -16,11 +16,11 @@ _OWN = "/proc/thread-self/ns/net"
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _can_make_namespaces():
+def can_make_namespaces():
     return shutil.which("ip") and subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode == 0
 
 
-needs_namespaces = pytest.mark.skipif(not _can_make_namespaces(), reason="needs iproute2, and the right to use it")
+needs_namespaces = pytest.mark.skipif(not can_make_namespaces(), reason="needs iproute2, and the right to use it")
 
 
 def _check(result):
@@ -64,7 +64,8 @@ class Network(Namespace):
     def __init__(self, stack):
         super().__init__(stack, "192.0.2.1")
         self._stack, self._hosts = stack, []
-        self.ip("link add name switch type bridge", f"address add {self.address}/24 dev switch", "link set switch up")
+        bridge = "link add name switch address 02:00:00:00:00:01 type bridge"  # A port's address would leave with it.
+        self.ip(bridge, f"address add {self.address}/24 dev switch", "link set switch up")
 
     def add_host(self):
         self._hosts.append(host := Namespace(self._stack, f"192.0.2.{len(self._hosts) + 2}"))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy
 
 import kvferry
-from chaos.world import BLOCKS, MODEL, NOT_FILLING, TP
+from chaos.world import BLOCKS, MODEL, NOT_FILLING
 from kvferry.device import copy_engine
 from kvferry.manager.link import REPLY_TIMEOUT
 
@@ -42,7 +42,7 @@ def rank(world, dp_rank, tp_rank):
 
     copy_engine.Copy = copy
     kv = state.kv(tp_rank)
-    with kvferry.Worker(state.replica(), tp_rank, kv.tensors, kv.block_dim) as worker:
+    with kv.worker(state.replica(), tp_rank) as worker:
         while True:
             if (asked := state.drains_asked[0]) > state.drains_done[tp_rank]:
                 worker.drain()
@@ -65,7 +65,7 @@ class Engine:
 
     def __init__(self, world, dp_rank, seed):
         self.world, self.state, self.rng = world, world.states[dp_rank], random.Random(seed)
-        self.kv = [self.state.kv(rank) for rank in range(TP)]
+        self.kv = [self.state.kv(rank) for rank in range(self.state.tp)]
         self.state.filling[0] = NOT_FILLING
         self.fence()
         self.scrub()
@@ -117,7 +117,7 @@ class Engine:
         self.outcomes(futures)
 
     def hand_off(self, request, spare):
-        """Publish to the other replica, and claim what it has published. Either may fail, but never quietly."""
+        """Publish to one replica, and claim what another has published. Either may fail, but never quietly."""
         ended = kvferry.StaleHandle, kvferry.AlreadyRead, kvferry.HandoffFailed, kvferry.Overloaded
         with suppress(*ended), self.weights() as version:
             blocks, marks = (
@@ -131,7 +131,7 @@ class Engine:
             self.state.filling[0] = NOT_FILLING
             [handoff] = self.outcomes([publishing])
             message = f"{version} {handoff.to_json()}".encode()
-            self.world.states[1 - self.state.dp_rank].inbox.value = b"%08x %s" % (zlib.crc32(message), message)
+            self.world.states[self.state.dp_rank - 1].inbox.value = b"%08x %s" % (zlib.crc32(message), message)
         self.scrub()
         message = self.state.inbox.value
         if zlib.crc32(message[9:]) != int(message[:8] or "1", 16):  # empty, or half written

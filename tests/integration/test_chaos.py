@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from redis_servers import needs_redis
 from support import ROOT
 
 
@@ -17,6 +18,13 @@ def test_a_short_chaos_run_breaks_no_promise():
     done = chaos("--faults", "40")
     assert done.returncode == 0, done.stderr
     assert "Survived 40 faults" in done.stdout
+
+
+@needs_redis
+def test_a_short_chaos_run_over_three_hosts_breaks_no_promise():
+    done = chaos("--fleet", "--faults", "12")
+    assert done.returncode == 0, done.stderr
+    assert "Survived 12 faults" in done.stdout
 
 
 @pytest.mark.parametrize(
