@@ -16,7 +16,7 @@ from kvferry.cli import doctor
 from kvferry.config import ModelConfig
 from kvferry.tiers.peers.directory import HINT_PREFIX
 from redis_servers import needs_redis, start_cluster
-from support import PAGE, WAIT, cli, eventually
+from support import PAGE, ROOT, WAIT, cli, eventually
 
 pytestmark = needs_redis
 
@@ -200,3 +200,17 @@ def test_settings_that_cannot_work_are_refused(fleet, overrides, message):
 def test_a_taken_port_is_refused(fleet):
     with pytest.raises(kvferry.ConfigError, match=r"cannot listen on peers\.address"):
         fleet.host({"peers.address": f"127.0.0.1:{fleet.directory.port}"})
+
+
+def test_the_launcher_runs_hosts_of_two_sizes_and_verifies_every_byte(folder):
+    settings = "parallel.hosts=[1, 2]", "parallel.prefill=1", "workload.requests=12", "host.size=96MiB"
+    done = cli("run", ROOT / "configs/fleet.toml", "--json", "-", *(f"--set={setting}" for setting in settings))
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert (report["handoffs"], report["handoffs_lost"], report["mismatches"], report["restarts"]) == (12, 0, 0, 0)
+    assert report["verified_bytes"] >= report["peer_bytes"] > 0
+
+
+def test_the_launcher_says_how_to_install_a_directory(folder):
+    done = cli("run", ROOT / "configs/fleet.toml", env={"PATH": str(folder), "XDG_RUNTIME_DIR": str(folder)})
+    assert (done.returncode, "apt install redis-server" in done.stderr) == (2, True)

@@ -87,7 +87,7 @@ def _parser() -> argparse.ArgumentParser:
 
     summary = "Run a verified workload on a coordinator and its workers"
     run = add("run", "run:run", summary, config, settings, address, as_json, timeline)
-    run.add_argument("--show-engine", action="store_true", help=argparse.SUPPRESS)  # launch/run installs it
+    run.add_argument("--show-extra", action="store_true", help=argparse.SUPPRESS)  # launch/run installs it
     serve = add("serve", "serve:serve", "Run a coordinator for engines to join", config, settings, address, timeline)
     serve.add_argument("--replace", action="store_true", help="take over from a running one, and keep its entries")
     stop = add("stop", "serve:stop", "End the coordinator in order, whatever its version", address)

@@ -15,8 +15,8 @@ from kvferry.config import Config
 
 def run(arguments: Namespace) -> int:
     config = load_config(arguments)
-    if arguments.show_engine:
-        print(config.workload.engine)
+    if arguments.show_extra:
+        print("remote" if config.parallel.hosts else "transformers" * (config.workload.engine == "transformers"))
         return 0
     if config.workload.engine == "transformers":
         return _chat(config, Output(arguments))
@@ -24,7 +24,9 @@ def run(arguments: Namespace) -> int:
     output = Output(arguments)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     progress = Progress(*columns, console=Console(stderr=True), refresh_per_second=2, redirect_stdout=False)
-    bar = progress.add_task(f"TP={config.parallel.tp} DP={config.parallel.dp}", total=workload.requests)
+    tp, dp, hosts = config.parallel.tp, config.parallel.dp, config.parallel.hosts
+    shape = f"Hosts of TP={', '.join(map(str, hosts))}" if hosts else f"TP={tp} DP={dp}"
+    bar = progress.add_task(shape, total=workload.requests)
 
     def show_progress(_: object, report: Report) -> None:
         progress.update(bar, completed=report.requests)

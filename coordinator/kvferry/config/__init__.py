@@ -64,7 +64,7 @@ class Config(ServerConfig, frozen=True):
         except msgspec.ValidationError as error:
             raise ConfigError(re.sub(r"(?s)(.*) - at `\$\.(.*)`", r"\2: \1", str(error))) from None
         check_server_settings(config)
-        check_launcher_settings(config.parallel, config.model)
+        check_launcher_settings(config.parallel, config.model, config.workload)
         return config
 
 

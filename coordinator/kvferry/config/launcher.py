@@ -9,14 +9,21 @@ from kvferry.errors import ConfigError
 from kvferry.protocol.ranks import MAX_RANKS
 from kvferry.units import Size
 
+Ranks = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
 Count = Annotated[int, Meta(ge=0)]
 ITEM_SIZES = {"float32": 4, "float16": 2, "bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1, "int8": 1, "uint8": 1}
 
 
 class ParallelConfig(Section, frozen=True):
-    tp: Annotated[int, Meta(ge=1, le=MAX_RANKS)] = 2
+    tp: Ranks = 2
     dp: Positive = 2
     prefill: Count = 0
+    hosts: tuple[Ranks, ...] = ()  # For each host of a fleet, the ranks of its one replica. It replaces `tp` and `dp`.
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """How many ranks each replica has."""
+        return self.hosts or (self.tp,) * self.dp
 
 
 class ModelConfig(Section, frozen=True):
@@ -56,11 +63,17 @@ class WorkloadConfig(Section, frozen=True):
     restarts: Count = 3
 
 
-def check_launcher_settings(parallel: ParallelConfig, model: ModelConfig) -> None:
+def check_launcher_settings(parallel: ParallelConfig, model: ModelConfig, workload: WorkloadConfig) -> None:
     """Refuse values that have the right type but cannot work."""
     check_choice("model.dtype", model.dtype, list(ITEM_SIZES))
-    if parallel.prefill >= parallel.dp:
-        raise ConfigError(f"parallel.prefill leaves none of the {parallel.dp} replicas to decode")
-    repeats_heads = model.portable and parallel.tp % model.kv_heads == 0
-    if model.kv_heads % parallel.tp and not model.mla and not repeats_heads:
-        raise ConfigError(f"model.kv_heads is {model.kv_heads}, which parallel.tp, {parallel.tp}, does not divide")
+    if parallel.prefill >= len(parallel.sizes):
+        raise ConfigError(f"parallel.prefill leaves none of the {len(parallel.sizes)} replicas to decode")
+    for tp in set(parallel.sizes):
+        repeats_heads = model.portable and tp % model.kv_heads == 0
+        if model.kv_heads % tp and not model.mla and not repeats_heads:
+            setting = "a size in parallel.hosts" if parallel.hosts else "parallel.tp"
+            raise ConfigError(f"model.kv_heads is {model.kv_heads}, which {setting}, {tp}, does not divide")
+    if len(set(parallel.hosts)) > 1 and not model.portable:
+        raise ConfigError("parallel.hosts has several sizes, which share nothing unless model.portable is true")
+    if parallel.hosts and workload.engine != "synthetic":
+        raise ConfigError("parallel.hosts works only with the synthetic engine")

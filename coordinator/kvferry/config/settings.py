@@ -86,7 +86,7 @@ def _parse_value(name: str, value: object, expected: Any) -> object:
     if not isinstance(value, str) or expected is Size:
         return value
     try:
-        is_list = name == "disk.path" and value.startswith("[")
+        is_list = name in ("disk.path", "parallel.hosts") and value.startswith("[")
         return msgspec.convert(msgspec.toml.decode(f"v={value}")["v"] if is_list else value, expected, strict=False)
     except msgspec.DecodeError as error:
         raise ConfigError(f"{name} cannot be {value!r}: {error}") from None

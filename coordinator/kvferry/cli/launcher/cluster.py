@@ -1,13 +1,13 @@
-"""Starts, supervises and stops a coordinator and its DP x TP ranks."""
+"""Starts, supervises and stops a coordinator and its DP x TP ranks, or those of several hosts."""
 
 import logging
 import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
-from itertools import product
 
 from kvferry.cli.launcher.commands import RankCommand, RankSpec
+from kvferry.cli.launcher.hosts import host_configs
 from kvferry.client.client import Client
 from kvferry.client.coordinator import Coordinator
 from kvferry.config import Config
@@ -30,7 +30,7 @@ def replica_of(config: Config, address: str, engine: str, dp_rank: int) -> Repli
         address,
         f"{model.name} (synthetic KV)",  # a real engine may share the coordinator, and must never be served this
         dp_rank,
-        config.parallel.tp,
+        config.parallel.sizes[dp_rank],
         model.block_tokens,
         engine=engine,
         replicated=model.mla,
@@ -54,9 +54,9 @@ def start_coordinator(config: Config, stack: ExitStack) -> Coordinator:
 
 
 class Cluster:
-    """A coordinator and its ranks. Leaving the `with` block, in any way, stops all of their processes."""
+    """Coordinators and their ranks. Leaving the `with` block, in any way, stops all of their processes."""
 
-    coordinator: Coordinator
+    coordinators: list[Coordinator]  # One for all replicas, or in a fleet, one for each.
     clients: list[Client]
 
     def __init__(self, config: Config) -> None:
@@ -64,17 +64,21 @@ class Cluster:
         self.ranks: dict[tuple[int, int], Child] = {}  # by dp_rank and tp_rank
         self.restarts = 0
         self._engine = f"run-{os.getpid()}"
-        self._rank_ids = list(product(range(config.parallel.dp), range(config.parallel.tp)))
+        self._rank_ids = [(dp_rank, rank) for dp_rank, tp in enumerate(config.parallel.sizes) for rank in range(tp)]
+
+    @property
+    def coordinator(self) -> Coordinator:
+        return self.coordinators[0]
 
     def __enter__(self) -> "Cluster":
         with ExitStack() as stack:
-            self.coordinator = start_coordinator(self.config, stack)
+            self.coordinators = [start_coordinator(config, stack) for config in host_configs(self.config, stack)]
             self._spare_memory = headroom().size // len(self._rank_ids)
             stack.callback(self._stop_ranks)
             self._start_ranks(self._rank_ids)
             self.clients = [
-                stack.enter_context(Client(replica_of(self.config, self.coordinator.address, self._engine, dp_rank)))
-                for dp_rank in range(self.config.parallel.dp)
+                stack.enter_context(Client(replica_of(self.config, self._address_of(dp_rank), self._engine, dp_rank)))
+                for dp_rank in range(len(self.config.parallel.sizes))
             ]
             self._stack = stack.pop_all()
         return self
@@ -107,8 +111,9 @@ class Cluster:
             self.restarts += 1
             log.warning("%s; restarting", cause)
             try:
-                self._stop_stalled()
-                self.coordinator.start()
+                for coordinator in self.coordinators:
+                    self._stop_stalled(coordinator)
+                    coordinator.start()
                 self._start_ranks(
                     [rank_id for rank_id, child in self.ranks.items() if child.process.poll() is not None]
                 )
@@ -120,11 +125,14 @@ class Cluster:
             else:
                 return
 
-    def _stop_stalled(self) -> None:
+    def _address_of(self, dp_rank: int) -> str:
+        return self.coordinators[dp_rank % len(self.coordinators)].address
+
+    def _stop_stalled(self, coordinator: Coordinator) -> None:
         try:
-            replicas = [replica for replica in self.coordinator.status().replicas if replica.engine == self._engine]
+            replicas = [replica for replica in coordinator.status().replicas if replica.engine == self._engine]
         except Unavailable:
-            self.coordinator.stop()
+            coordinator.stop()
             return
         for replica in replicas:
             for tp_rank, rank in enumerate(replica.ranks):
@@ -133,7 +141,7 @@ class Cluster:
 
     def _start_ranks(self, rank_ids: list[tuple[int, int]]) -> None:
         threads = max(len(os.sched_getaffinity(0)) // len(self._rank_ids), 1)
-        config, address = self.config.to_builtins(), self.coordinator.address
+        config = self.config.to_builtins()
         for dp_rank, tp_rank in rank_ids:
             if dead := self.ranks.get((dp_rank, tp_rank)):
                 dead.stop()
@@ -142,7 +150,7 @@ class Cluster:
                 "kvferry.cli.launcher.rank:main",
                 {"OMP_NUM_THREADS": str(threads)},
             )
-            child.send(RankSpec(config, address, self._engine, dp_rank, tp_rank, self._spare_memory))
+            child.send(RankSpec(config, self._address_of(dp_rank), self._engine, dp_rank, tp_rank, self._spare_memory))
         starting = [self.ranks[rank_id] for rank_id in rank_ids]
         try:
             while starting:

@@ -38,18 +38,18 @@ class _Driver:
         self.report = Report()
         self._cluster, self._clients, self._config = cluster, cluster.clients, cluster.config
         self._lookups, self._loads, self._stores = Timings(), Timings(), Timings()
-        self._stored: dict[int, int] = {}  # bytes, by the pid of each coordinator that has served the run
+        self._counters: dict[int, dict[str, int]] = {}  # by the pid of each coordinator that has served the run
 
     def serve(self, wave: list[Request]) -> None:
         while True:
             try:
                 self._prefill(wave)
                 (self._hand_off if self._config.parallel.prefill else self._store)(wave)
-                status = self._cluster.coordinator.status()
+                statuses = [coordinator.status() for coordinator in self._cluster.coordinators]
                 break
             except (Unavailable, HandoffFailed, StaleHandle) as error:
                 self._cluster.recover(error)
-        self._stored[status.pid] = status.counters.get("stored_bytes", 0)
+        self._counters |= {status.pid: status.counters for status in statuses}
         self.report.requests += len(wave)
         self.report.prompt_tokens += sum(len(request.tokens) for request in wave)
         self.report.hit_tokens += sum(request.hit for request in wave) * self._config.model.block_tokens
@@ -57,7 +57,8 @@ class _Driver:
     def finish(self, seconds: float) -> Report:
         report = self.report
         report.seconds, report.restarts = seconds, self._cluster.restarts
-        report.stored_bytes = sum(self._stored.values())
+        report.stored_bytes = sum(counters.get("stored_bytes", 0) for counters in self._counters.values())
+        report.peer_bytes = sum(counters.get("peers_read_bytes", 0) for counters in self._counters.values())
         report.conclude(self._lookups, self._loads, self._stores)
         return report
 
@@ -127,8 +128,8 @@ class _Driver:
             RankCommand(scrub=_gather(scrub, replica).ids, check=_gather(check, replica), fill=_gather(fill, replica))
             for replica in range(len(self._clients))
         ]
-        tp = self._config.parallel.tp
-        checked = sum(len(command.check.ids) for command in commands) * tp * self._config.model.shard_size(tp)
+        block_sizes = [tp * self._config.model.shard_size(tp) for tp in self._config.parallel.sizes]
+        checked = sum(len(command.check.ids) * size for command, size in zip(commands, block_sizes, strict=True))
         self.report.loaded_bytes += checked
         self.report.mismatches += self._cluster.run_commands(commands)
         self.report.verified_bytes += checked

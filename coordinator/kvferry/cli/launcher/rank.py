@@ -20,7 +20,8 @@ def main(parent: Parent) -> None:
     spec: RankSpec = parent.receive(RankSpec)
     logging.basicConfig(format=f"kvferry replica {spec.dp_rank} rank {spec.tp_rank}: %(message)s")
     config = Config.from_builtins(spec.config)
-    kv = SyntheticKv(config.model, config.parallel.tp, spec.tp_rank, device_blocks(config), _device(config, spec))
+    tp = config.parallel.sizes[spec.dp_rank]
+    kv = SyntheticKv(config.model, tp, spec.tp_rank, device_blocks(config), _device(config, spec))
     with kv.worker(replica_of(config, spec.address, spec.engine, spec.dp_rank), spec.tp_rank) as worker:
         parent.answer(0)
         while True:
@@ -49,9 +50,9 @@ def _device(config: Config, spec: RankSpec) -> torch.device:
 def _gpu(config: Config, spec: RankSpec) -> torch.device:
     """Ranks take the GPUs in turn, and share them when they outnumber them."""
     gpus = torch.cuda.device_count()
-    index = (spec.dp_rank * config.parallel.tp + spec.tp_rank) % gpus
+    index = (sum(config.parallel.sizes[: spec.dp_rank]) + spec.tp_rank) % gpus
     torch.cuda.set_device(index)
-    share = torch.cuda.mem_get_info()[1] // len(range(index, config.parallel.dp * config.parallel.tp, gpus))
+    share = torch.cuda.mem_get_info()[1] // len(range(index, sum(config.parallel.sizes), gpus))
     if config.device.size > share:
         raise ConfigError(
             f"device.size is {config.device.size} but GPU {index} has {Size(share)} for each of its ranks; "

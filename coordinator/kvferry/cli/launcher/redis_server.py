@@ -25,7 +25,9 @@ def redis_server(program: str) -> Iterator[tuple[str, Any]]:
 
     port = free_port()
     command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
+    if shutil.which("setpriv"):  # The server then ends with this process, even if that is killed.
+        command = ["setpriv", "--pdeathsig", "KILL", *command]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, cwd="/", start_new_session=True) as server:
         try:
             with redis.Redis("127.0.0.1", port, retry=Retry(ConstantBackoff(0.1), 100)) as client:
                 client.ping()

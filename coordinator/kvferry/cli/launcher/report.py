@@ -31,6 +31,7 @@ class Report(msgspec.Struct):
     hit_rate: float = 0.0
     stored_bytes: int = 0
     loaded_bytes: int = 0
+    peer_bytes: int = 0  # that hosts read from each other
     verified_bytes: int = 0
     mismatches: int = 0  # blocks, counted on each rank
     failed_transfers: int = 0
@@ -60,6 +61,7 @@ class Report(msgspec.Struct):
             ("Lookup", latency["lookup"]),
             ("Load", f"{latency['load']}, {Size(self.loaded_bytes)} at {self.load_gb_per_s:.1f} GB/s"),
             ("Store", f"{latency['store']}, {Size(self.stored_bytes)} at {self.store_gb_per_s:.1f} GB/s"),
+            *([("Peers", f"{Size(self.peer_bytes)} read from other hosts")] if self.peer_bytes else []),
             ("Verified", f"{Size(self.verified_bytes)}, {self.mismatches} mismatches"),
             *([("Handoffs", f"{self.handoffs:,} delivered, {self.handoffs_lost} lost")] if self.handoffs else []),
             ("Faults", f"{self.failed_transfers} failed transfers, {self.restarts} restarts"),

@@ -34,7 +34,7 @@ class Request:
 
 def waves(config: Config, prompts: Iterator[Prompt]) -> Iterator[list[Request]]:
     """A wave ends when a replica has no more room, or when the gate or the pool has none for its handoffs."""
-    dp, prefill = config.parallel.dp, config.parallel.prefill
+    dp, prefill = len(config.parallel.sizes), config.parallel.prefill
     scattered = random.Random(config.workload.seed).sample(range(device_blocks(config)), device_blocks(config))
     wave_limit = min(config.workload.in_flight * prefill, config.handoff.capacity) or config.workload.in_flight * dp
     wave: list[Request] = []

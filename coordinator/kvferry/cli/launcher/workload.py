@@ -30,12 +30,12 @@ class Workload(NamedTuple):
 
 
 def device_blocks(config: Config) -> int:
-    return config.device.size // config.model.shard_size(config.parallel.tp)
+    return config.device.size // config.model.shard_size(min(config.parallel.sizes))
 
 
 def pool_blocks(config: Config) -> int:
     model = config.model
-    tp = 1 if model.portable else config.parallel.tp
+    tp = 1 if model.portable else config.parallel.sizes[0]
     return config.host.size // KVSpec("", tp, 0, model.mla).page_size(Geometry("", model.shard_size(tp), 0))
 
 
@@ -62,7 +62,7 @@ def make_workload(config: Config) -> Workload:
 def _check_room(config: Config, tokens: int) -> None:
     if config.parallel.prefill and blocks_for(config, tokens) > pool_blocks(config):
         raise ConfigError(f"a handoff of {tokens} tokens does not fit host.size, {config.host.size}; raise host.size")
-    needed = max(blocks_for(config, tokens), 1) * config.model.shard_size(config.parallel.tp)
+    needed = max(blocks_for(config, tokens), 1) * config.model.shard_size(min(config.parallel.sizes))
     if needed > config.device.size:
         raise ConfigError(
             f"a prompt of {tokens} tokens needs {Size(needed)} on each rank but device.size is {config.device.size}; "
