@@ -61,6 +61,16 @@ def test_a_prompt_is_put_together_from_several_hosts_and_outlives_its_first_hold
     assert first.states() == {first.address: "this host", third.address: "alive"}
 
 
+def test_blocks_that_are_kept_far_apart_are_found_on_the_host_that_has_the_other_layers(fleet):
+    holder, reader = fleet.host(), fleet.host()
+    attention, states = holder.share(1), holder.keys(2, 40)
+    kept = [at for at in range(1, 39) if states[at][-1] >= 16][::12]  # The reader has no reason to ask for their hints.
+    assert [holder.store(states[at : at + 1], [0]) for at in kept] == [1] * len(kept)
+    assert reader.client.lookup(attention) == 40
+    assert reader.client.lookup_each(states) == [at in kept for at in range(40)]
+    assert reader.load(states[kept[-1] : kept[-1] + 1]) == 1
+
+
 def test_a_holder_serves_from_its_disk_also_after_a_restart(fleet, folder):
     holder = fleet.host({"host.size": 16 * PAGE, "disk.path": folder / "disk", "disk.size": "4MiB"})
     reader = fleet.host()

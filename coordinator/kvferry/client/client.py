@@ -179,7 +179,7 @@ class Client:
     def lookup_each(self, keys: Iterable[bytes]) -> list[bool]:
         """Whether each block is cached, for layers that keep only some blocks of a prompt.
 
-        It takes one round trip for 8,192 blocks, and one more for each gap that only another host could fill.
+        It takes one round trip for 8,192 blocks, and one more for each gap that only a remote tier could fill.
         """
         chain, answers = self._checked(keys), b""
         for start in range(0, len(chain), MAX_SEPARATE_KEYS):

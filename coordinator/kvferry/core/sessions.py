@@ -158,8 +158,8 @@ class ClientSession(_ReplicaSession):
         context = self._core.transfer_context
         if (count := _count_keys(keys)) > MAX_SEPARATE_KEYS:
             raise BadRequest(f"lookup_each takes at most {MAX_SEPARATE_KEYS} keys")
-        if count and self.group.geometry:
-            request.reply(context.tiers.presence(context.namespace_of(self.group), keys))
+        if count and self.group.geometry and self._core.has_lease:
+            context.tiers.lookup_each(context.namespace_of(self.group), keys, request.reply)
         else:
             request.reply(bytes(count))
 

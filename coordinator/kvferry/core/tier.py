@@ -86,6 +86,10 @@ class OtherHosts(Tier):
     def note_held(self, stretches: Iterable[bytes]) -> None:
         """This host's pool has gained these stretches of keys."""
 
+    def survey(self, namespace: NamespaceIndex, keys: bytes, then: Callable[[set[bytes]], object]) -> None:
+        """Find out which of the keys other hosts have, whatever comes before each."""
+        raise NotImplementedError
+
     def write(
         self, namespace: NamespaceIndex, keys: bytes, pages: Pages, parent: bytes, stored_at: float, then: Counted
     ) -> None:

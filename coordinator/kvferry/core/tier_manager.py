@@ -100,6 +100,19 @@ class TierManager:
             gained = [keys[gap.start : gap.stop].packed for gap in reservation.gaps]
             self.peers.note_held([*gained, keys.packed[-KEY_SIZE:]])
 
+    def lookup_each(self, namespace: NamespaceIndex, keys: bytes, then: Callable[[bytes], object]) -> None:
+        """Like `presence`, with the blocks that the fleet's other hosts say they have."""
+        known = self.presence(namespace, keys)
+
+        def surveyed(found: set[bytes]) -> None:
+            answers = (Presence.CACHED if key in found else one for key, one in zip(split(keys), known, strict=True))
+            then(bytes(len(known) if namespace.cleared else answers))
+
+        if self.peers and self.peers.available and known.count(Presence.CACHED) < len(known):
+            self.peers.survey(namespace, keys, surveyed)
+        else:
+            then(known)
+
     def presence(self, namespace: NamespaceIndex, keys: bytes) -> bytes:
         """For each block, whatever comes before it, what is known without asking a tier."""
 

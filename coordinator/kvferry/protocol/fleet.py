@@ -73,7 +73,14 @@ class AskStage(msgspec.Struct, array_like=True, tag=7):
     handoff: str
 
 
-PeerCall = Ping | Count | Read | Claim | Renew | End | ReadPayload | AskStage
+class CountEach(msgspec.Struct, array_like=True, tag=8):
+    """Like `Count`, but the reply has a `Presence` for each block, whatever comes before it."""
+
+    namespace: PeerNamespace
+    keys: bytes
+
+
+PeerCall = Ping | Count | CountEach | Read | Claim | Renew | End | ReadPayload | AskStage
 
 
 class Offer(msgspec.Struct, array_like=True):

@@ -6,6 +6,7 @@
 | `ports.py` | What this package needs from the directory and the network |
 | `tier.py` | The peer tier: counts and reads blocks that other hosts have |
 | `search.py` | Finds which hosts have a prompt |
+| `survey.py` | The same, for layers that keep only some blocks of a prompt |
 | `holders.py` | Calls to other hosts, and which of them are silent |
 | `hints.py` | Which keys the directory is told about, and when |
 | `lending.py` | The holder's side of a read: pins under a lease |

@@ -21,7 +21,19 @@ from kvferry.core.replicas import ReplicaGroup
 from kvferry.core.requests import Request
 from kvferry.core.timers import Action
 from kvferry.errors import ConfigError, StaleHandle, Unavailable, UnknownModel
-from kvferry.protocol.fleet import AskStage, Claim, Count, End, Member, PeerCall, Read, ReadPayload, Renew, Signer
+from kvferry.protocol.fleet import (
+    AskStage,
+    Claim,
+    Count,
+    CountEach,
+    End,
+    Member,
+    PeerCall,
+    Read,
+    ReadPayload,
+    Renew,
+    Signer,
+)
 from kvferry.protocol.messages import CLEAR_TIMEOUT
 from kvferry.protocol.status import ClearReport, HostStatus
 
@@ -50,8 +62,10 @@ class Fleet:
         """Answer another host. `revoke` closes its connection. This is all that a peer can make this host do."""
         if isinstance(call, Count):
             request.reply(self.lender.count(call))
+        elif isinstance(call, CountEach):
+            request.reply(self.lender.count_each(call))
         elif isinstance(call, Read):
-            self.lender.lend(request, call, revoke, may_wait=not self._exported.is_claimed(call.handoff))
+            self.lender.lend(request, call, revoke, may_wait=not self._exported.has_pinned(call))
         elif isinstance(call, Claim):
             request.reply(self._exported.claim(call))
         elif isinstance(call, ReadPayload):

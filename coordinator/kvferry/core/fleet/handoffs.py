@@ -27,17 +27,19 @@ from kvferry.core.tier import Counted
 from kvferry.core.timers import TimerQueue
 from kvferry.core.transfers import State
 from kvferry.errors import BadRequest, StaleHandle, Unavailable
-from kvferry.protocol.fleet import Claim, Claimed, End, PeerCall, ReadPayload, Renew
+from kvferry.protocol.fleet import Claim, Claimed, End, PeerCall, Read, ReadPayload, Renew
 from kvferry.protocol.keys import KEY_SIZE, Keys
 
 _RENEW_INTERVAL = 0.5
 _SILENCE_LIMIT = 3.0  # Either side takes the other to have left after this many seconds without a renewal.
+_LONGEST_OVERRUN = 60.0  # Seconds for which a delivery to another host may go on after its handoff's deadline.
 _CONSUMERS_OUTCOMES = (DELIVERED, "aborted", "cleared", "a copy failed", "its consumer left")
 
 
 @dataclass(slots=True, eq=False)
 class _RemoteConsumer:
     renewed_at: float
+    in_time_at: float  # The last renewal before the handoff's deadline.
 
 
 class ExportedHandoffs:
@@ -50,7 +52,7 @@ class ExportedHandoffs:
         self._table.find(call.handoff)
         if not self._lender.is_current(call.namespace):
             raise StaleHandle("the handoff cannot be claimed, because a clear has reached only one of its two hosts")
-        consumer = _RemoteConsumer(self._timers.now)
+        consumer = _RemoteConsumer(self._timers.now, self._timers.now)
         handoff = self._table.claim(call.handoff, consumer, call.namespace.digest, "the consumer")
         handoff.stage = Stage.DELIVERING  # The first renewal corrects this, if the consumer is held up.
         self._watch(handoff, consumer)
@@ -61,6 +63,11 @@ class ExportedHandoffs:
         handoff = self._table.get(handoff_id)
         return handoff is not None and isinstance(handoff.needed_client, _RemoteConsumer)
 
+    def has_pinned(self, call: Read) -> bool:
+        """Whether a read is of a claimed handoff's own blocks, and so takes no more of the pool."""
+        handoff = self._table.get(call.handoff)
+        return bool(handoff and handoff.keys and self.is_claimed(call.handoff) and call.keys in handoff.keys.packed)
+
     def payload(self, call: ReadPayload) -> bytes:
         """The encoded handle of the producer's buffer."""
         handoff = self._table.find(call.handoff)
@@ -69,10 +76,14 @@ class ExportedHandoffs:
         return handoff.payload
 
     def renew(self, call: Renew) -> str:
-        if (handoff := self._table.get(call.handoff)) and isinstance(handoff.needed_client, _RemoteConsumer):
-            handoff.needed_client.renewed_at = self._timers.now
+        if (handoff := self._table.get(call.handoff)) and isinstance(
+            consumer := handoff.needed_client, _RemoteConsumer
+        ):
+            consumer.renewed_at = now = self._timers.now
             handoff.stage = Stage.DELIVERING if call.delivering else Stage.CLAIMED
-            if handoff.past_deadline and not call.delivering:
+            if not handoff.past_deadline:
+                consumer.in_time_at = now
+            elif not call.delivering or now > consumer.in_time_at + _LONGEST_OVERRUN:
                 self._table.end(handoff, "expired")
         return self._table.outcome(call.handoff)
 

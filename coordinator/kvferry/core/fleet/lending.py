@@ -19,7 +19,7 @@ from kvferry.core.requests import Request
 from kvferry.core.timers import Action, Timer
 from kvferry.core.waiting import WaitQueue
 from kvferry.errors import BadRequest, Overloaded
-from kvferry.protocol.fleet import MAX_COUNT_KEYS, MAX_READ_KEYS, MAX_READ_SIZE, Count, PeerNamespace, Read
+from kvferry.protocol.fleet import MAX_COUNT_KEYS, MAX_READ_KEYS, MAX_READ_SIZE, Count, CountEach, PeerNamespace, Read
 from kvferry.protocol.keys import KEY_SIZE, Keys
 
 LEASE = 3.0  # Seconds from when the pages are lent.
@@ -61,6 +61,11 @@ class Lender:
         _check(call.namespace, call.keys, MAX_COUNT_KEYS)
         namespace = self._find_namespace(call.namespace)
         return sum(self._tiers.known_prefix(namespace, call.keys).values()) if namespace else 0
+
+    def count_each(self, call: CountEach) -> bytes:
+        _check(call.namespace, call.keys, MAX_COUNT_KEYS)
+        namespace = self._find_namespace(call.namespace)
+        return self._tiers.presence(namespace, call.keys) if namespace else b""
 
     def lend(self, request: Request, call: Read, revoke: Action, *, may_wait: bool) -> None:
         """Replies with a `Lease`. `revoke` must make its user release it soon."""

@@ -5,7 +5,7 @@
             └───────────────────────────────────────────────────┘
 
 A hint only says whom to ask, so a wrong or missing one costs a hit and nothing more. The work does not depend on the
-number of hosts: at most `_MOST_SAMPLED` + 2 hints in the first round, one in each later round, and `_FAN_OUT` calls.
+number of hosts: at most `_MOST_SAMPLED` + 2 hints in the first round, one in each later round, and `FAN_OUT` calls.
 """
 
 from collections import Counter
@@ -22,8 +22,8 @@ from kvferry.protocol.fleet import MAX_COUNT_KEYS, Count, PeerNamespace
 from kvferry.protocol.keys import KEY_SIZE
 
 SEARCH_TIMEOUT = 0.5  # Seconds. It then ends with what it has found. The core's deadline for a count is a bit longer.
+FAN_OUT = 3
 _MOST_SAMPLED = 16
-_FAN_OUT = 3
 _MAX_ROUNDS = 8
 
 
@@ -37,6 +37,12 @@ class SearchContext(NamedTuple):
     on_directory_failure: Callable[[str], object]
 
 
+def likely_hints(keys: bytes) -> list[int]:
+    """The positions of the keys that are worth asking the directory about, in order."""
+    sample = sampled_positions(keys[: MAX_COUNT_KEYS * KEY_SIZE])
+    return sorted({0, len(keys) // KEY_SIZE - 1, *sample[:: len(sample) // _MOST_SAMPLED + 1]})
+
+
 class Search:
     def __init__(self, context: SearchContext, namespace: PeerNamespace, keys: bytes, then: Counted) -> None:
         self._context, self._namespace, self._keys = context, namespace, keys
@@ -48,8 +54,7 @@ class Search:
         self._asked: set[str] = set()  # In this round, and yet to answer.
         self._best = 0, ""  # In this round: the longest count, and whose it is.
         self._timer = context.timers.after(SEARCH_TIMEOUT, self._expire)
-        sample = sampled_positions(keys[: MAX_COUNT_KEYS * KEY_SIZE])
-        self._ask_directory(sorted({0, self._total - 1, *sample[:: len(sample) // _MOST_SAMPLED + 1]}))
+        self._ask_directory(likely_hints(keys))
 
     def _ask_directory(self, positions: list[int]) -> None:
         self._context.counters["looked_up_hints"] += len(positions)
@@ -69,7 +74,7 @@ class Search:
         ahead = sorted((position for position in self._hints if position > self._found), reverse=True)
         named = dict.fromkeys(filter(None, map(self._hints.get, [self._found, *ahead])))
         useless = {self._context.own_address, *self._lacking}
-        return [one for one in named if one not in useless and not self._context.holders.is_silent(one)][:_FAN_OUT]
+        return [one for one in named if one not in useless and not self._context.holders.is_silent(one)][:FAN_OUT]
 
     def _ask_holders(self, addresses: list[str]) -> None:
         asked = self._asked = set(addresses)

@@ -4,8 +4,8 @@ A search leaves a route for each block that it found, which names the holder. Th
 routes. A load that had no lookup before it searches first.
 """
 
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import takewhile
 from operator import eq
@@ -14,17 +14,19 @@ from kvferry.core.fleet.clear_table import ClearTable
 from kvferry.core.fleet.hints import Advertiser
 from kvferry.core.fleet.holders import Holders
 from kvferry.core.fleet.ports import Directory, Network, ReadResult
-from kvferry.core.fleet.search import Search, SearchContext
+from kvferry.core.fleet.search import FAN_OUT, Search, SearchContext
+from kvferry.core.fleet.survey import Survey
 from kvferry.core.index.pages import Pages
 from kvferry.core.index.runs import NamespaceIndex
 from kvferry.core.tier import GAVE_UP, Counted, Flushed, OtherHosts
 from kvferry.core.timers import TimerQueue
-from kvferry.protocol.fleet import Read
+from kvferry.protocol.fleet import CountEach, Read
 from kvferry.protocol.keys import KEY_SIZE, split
 
 _MAX_SEARCHES = 1024  # At one time. Any more find nothing.
 _ROUTE_LIFETIME = 30.0  # Seconds. A route is kept for between one and two of these, unless there are too many.
 _MAX_ROUTES = 1 << 16
+_RECENT = 1.0  # Seconds for which a host that had some blocks is likely to have their prompt's other layers.
 
 
 class PeerTier(OtherHosts):
@@ -44,6 +46,7 @@ class PeerTier(OtherHosts):
         self._routes: dict[bytes, str] = {}  # The holder's address, by key.
         self._older_routes: dict[bytes, str] = {}
         self._routes_since = 0.0
+        self._finds: deque[tuple[float, str]] = deque(maxlen=FAN_OUT)  # When, and on which host. The latest is first.
 
     @property
     def available(self) -> bool:
@@ -88,6 +91,18 @@ class PeerTier(OtherHosts):
         else:
             Search(self._context, self.clears.describe(namespace), keys, ended)
 
+    def survey(self, namespace: NamespaceIndex, keys: bytes, then: Callable[[set[bytes]], object]) -> None:
+        def ended(found: set[bytes]) -> None:
+            self._searches -= 1
+            then(found)
+
+        self._searches += 1
+        if self._searches > _MAX_SEARCHES:
+            self._timers.soon(partial(ended, set()))
+        else:
+            recent = [address for time, address in self._finds if time > self._timers.now - _RECENT]
+            Survey(self._context, CountEach(self.clears.describe(namespace), keys), recent, ended)
+
     def read(self, namespace: NamespaceIndex, keys: bytes, pages: Pages, then: Counted) -> None:
         def ended(good: int) -> None:
             self._forget_routes(keys[max(good, 0) * KEY_SIZE : len(pages) * KEY_SIZE])
@@ -128,6 +143,7 @@ class PeerTier(OtherHosts):
         return self._routes.get(key) or self._older_routes.get(key)
 
     def _add_routes(self, address: str, keys: bytes) -> None:
+        self._finds.appendleft((self._timers.now, address))
         age = self._timers.now - self._routes_since
         if len(self._routes) > _MAX_ROUTES or age > _ROUTE_LIFETIME:
             self._older_routes = self._routes if age < 2 * _ROUTE_LIFETIME else {}

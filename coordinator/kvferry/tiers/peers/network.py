@@ -19,7 +19,20 @@ from kvferry.errors import Refused, TimedOut, Unavailable
 from kvferry.manager.address import parse_peer_address
 from kvferry.manager.deadline import Deadline
 from kvferry.manager.replies import CARRIED_ERRORS
-from kvferry.protocol.fleet import AskStage, Claim, Claimed, Count, End, Offer, PeerCall, Ping, Read, ReadPayload, Renew
+from kvferry.protocol.fleet import (
+    AskStage,
+    Claim,
+    Claimed,
+    Count,
+    CountEach,
+    End,
+    Offer,
+    PeerCall,
+    Ping,
+    Read,
+    ReadPayload,
+    Renew,
+)
 from kvferry.tiers.peers.channel import Channel
 from kvferry.tiers.peers.payloads import PAYLOAD_TIMEOUT, Payloads
 from kvferry.tiers.peers.threads import Post, Threads
@@ -31,7 +44,15 @@ IDLE_TIMEOUT = 15.0  # A channel that has not been used for this long is closed.
 _MAX_IDLE = 256
 _CALL_TIMEOUT = 2.0
 _READ_TIMEOUT = LEASE + 1.0  # It is below the core's deadline for a read, which would make the whole tier unavailable.
-_REPLIES: dict[type, Any] = {Ping: None, Count: int, Claim: Claimed, Renew: str, End: str, AskStage: str}
+_REPLIES: dict[type, Any] = {
+    Ping: None,
+    Count: int,
+    CountEach: bytes,
+    Claim: Claimed,
+    Renew: str,
+    End: str,
+    AskStage: str,
+}
 
 
 class _Idle(NamedTuple):
