@@ -1,4 +1,4 @@
-"""All that leans on what CPython's `multiprocessing` does not document. tests/pythons checks it on 3.10 to 3.14.
+"""All that leans on what CPython's `multiprocessing` does not document. tests/pythons checks it on 3.10 to 3.15.
 
 | Name                                             | Use                                                    |
 | ------------------------------------------------ | ------------------------------------------------------ |
