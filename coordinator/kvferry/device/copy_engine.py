@@ -2,13 +2,11 @@
 
 A transfer goes to a lane, which is a thread of the affinity pool with its own stream. That thread cuts it into pieces
 and gives them to the stream, each followed by a callback. The dispatcher handles the callbacks, and reports the result.
-A transfer of one piece skips the lane's thread if that has nothing to do.
 """
 
 import logging
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
@@ -46,14 +44,8 @@ class _Piece(msgspec.Struct, array_like=True):
 @dataclass(slots=True)
 class _Lane:
     stream: Stream
-    last_job: Future[None] | None = None  # The latest that was given to its thread.
     in_flight: int = 0  # The bytes that the stream has been given and has not finished.
     changed: threading.Condition = field(default_factory=threading.Condition)
-
-    @property
-    def is_free(self) -> bool:
-        """Whether its thread has nothing to do, and a piece would not have to wait."""
-        return (self.last_job is None or self.last_job.done()) and self.in_flight < _IN_FLIGHT
 
     def begin_piece(self, size: int) -> None:
         with self.changed:
@@ -106,19 +98,14 @@ class CopyEngine:
         self.cpus, self.staging_size = self._backend.cpus, self._backend.staging_size
 
     def submit(self, task: int, blocks: bytes, pages: bytes, to_host: bool) -> None:
-        """Start a transfer, behind the work that the engine has given the device so far. It does not wait.
-
-        One thread calls it at a time, with task ids that rise.
-        """
+        """Start a transfer, behind the work that the engine has given the device so far. Task ids must rise."""
         size = len(blocks) // ID_SIZE * self._layout.geometry.shard_size
         lane = _STORE_LANE if to_host else sum(size > limit for limit in _LOAD_LANE_LIMITS)
         with self._changed:
             self._still_ok[task] = True
-        arguments = task, lane, blocks, pages, self._backend.record_fence()
-        if size <= _PIECE_SIZE and self._lanes[lane].is_free and self._backend.wait_until_pinned(0):
-            self._enqueue_pieces(*arguments)
-        else:
-            self._lanes[lane].last_job = self._threads.submit(self._enqueue_pieces, *arguments, affinity_key=lane)
+        self._threads.submit(
+            self._enqueue_pieces, task, lane, blocks, pages, self._backend.record_fence(), affinity_key=lane
+        )
 
     def wait_until_pinned(self, timeout: float) -> bool:
         return self._backend.wait_until_pinned(timeout)
