@@ -93,15 +93,17 @@ def test_failed_children_are_restarted_and_the_run_completes(folder):
         if report.requests in (16, 48):
             os.kill(cluster.coordinator.pid if cluster.restarts else cluster.ranks[0, 0].process.pid, signal.SIGKILL)
 
+    before = psutil.Process().children()  # Other tests may have left multiprocessing's resource tracker.
     report = run({}, kill_each_once)
     assert (report.requests, report.mismatches, report.restarts) == (120, 0, 2)
-    assert psutil.Process().children() == []
+    assert set(psutil.Process().children()) <= set(before)
 
 
 def test_past_the_limit_on_restarts_the_run_fails_and_leaves_no_process(folder):
+    before = psutil.Process().children()
     with pytest.raises(kvferry.Unavailable, match=r"rank 1 of replica 0 .*workload\.restarts is 0"):
         run({"parallel.tp": 2, "workload.restarts": 0}, lambda cluster, _: cluster.ranks[0, 1].process.kill())
-    assert psutil.Process().children() == []
+    assert set(psutil.Process().children()) <= set(before)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])

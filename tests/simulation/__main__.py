@@ -9,7 +9,7 @@ import traceback
 from collections import Counter
 from contextlib import nullcontext
 from functools import partial
-from multiprocessing import Pool
+from multiprocessing import get_context
 
 from simulation.kinds import KINDS, run_episode
 from simulation.sabotage import SABOTAGES
@@ -37,7 +37,7 @@ def main():
     options = parser.parse_args()
 
     began, seen, most_calls = time.monotonic(), Counter(), 0
-    with Pool(options.jobs) as pool:
+    with get_context("fork").Pool(options.jobs) as pool:  # Another start method could not import this module.
         seeds = range(options.seed, options.seed + options.events // 100 + 1)
         for seed, counts, result in pool.imap(partial(run_one, options), seeds):
             if counts is None:
