@@ -32,9 +32,9 @@ class CheckedIndex(Index):
 
     largest_page = 0
 
-    def reserve(self, namespace, keys, parent, owner):
+    def reserve(self, namespace, keys, parent, owner, **options):
         frees_cleared_pages, before = self.has_deferred_work, self.account.cached
-        reservation = super().reserve(namespace, keys, parent, owner)
+        reservation = super().reserve(namespace, keys, parent, owner, **options)
         evicted, reserved = before - self.account.cached, len(reservation.pages) * namespace.page_size
         # A page goes whole, so the smallest store may have to evict the largest page.
         allowed = 4 * reserved + self.largest_page * bool(reserved)
@@ -57,7 +57,7 @@ class Coordinator:
         self._has_let_go = False
         ledger, misses = Ledger({"memory": 1 << 30, "host": size, "staging": 1 << 30}), Misses()
         pool_record = PoolRecord(world.record, max(size, world.pool.size))
-        self.index = CheckedIndex("host", ledger, POLICIES[world.policy](), misses, pool_record)
+        self.index = CheckedIndex("host", ledger, POLICIES[world.policy](lambda: world.now), misses, pool_record)
         self.index.account, self.index.largest_page = ledger._accounts["host"], world.largest_page
         timers, counters = TimerQueue(), Counter()
         self.core = Core(

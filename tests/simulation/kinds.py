@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from unittest.mock import patch
 
 from kvferry.core import handoff_transfers, loads, stores, write_behind
+from kvferry.core.index.policy import Adaptive
 from simulation.coordinator import killable_record
 from simulation.episode import EveryStep, Faults, MixedPages, Overload
 from simulation.fleet_episode import FleetFaults
@@ -31,6 +32,8 @@ def run_episode(seed, kind=None):
         stack.enter_context(patch.object(write_behind, "_MAX_CHUNK_BLOCKS", min(rng.choice([2, 4, 512]), step)))
         episode = KINDS[kind](rng)
         stack.enter_context(killable_record(lambda: episode.running_world))
+        # While there are faults, a store of any size competes for its room, as otherwise only a large one does.
+        stack.enter_context(patch.object(Adaptive, "may_decline", lambda *_: episode.world.faults))
         episode.run()
         episode.check_at_rest()
     episode.world.seen[f"episodes: {kind}"] += 1

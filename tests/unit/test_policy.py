@@ -1,6 +1,7 @@
 import gc
 import tracemalloc
-from itertools import cycle, pairwise
+from itertools import count, cycle, pairwise
+from random import Random
 
 import pytest
 
@@ -8,9 +9,9 @@ from kvferry.cli.benchmarks.call_patterns import ENGINES
 from kvferry.cli.benchmarks.index import measure_at
 from kvferry.cli.benchmarks.policy import compare
 from kvferry.cli.benchmarks.workloads import WORKLOADS, generate, scan
-from kvferry.cli.launcher.plan import DryTier, hit_rate, keys_of
+from kvferry.cli.launcher.plan import DryTier, ceiling, hit_rate, keys_of
 from kvferry.core.index import history
-from kvferry.core.index.odds import Odds, kind_of
+from kvferry.core.index.odds import Kind, LifeTable, step_of
 from kvferry.core.index.policy import DEFAULT_POLICY, POLICIES
 from kvferry.protocol.keys import Keys
 
@@ -43,7 +44,7 @@ def test_popular_prompts_outlast_the_rest_however_the_engine_calls(engine):
 
 
 def test_a_policy_whose_odds_are_all_wrong_becomes_lru(monkeypatch):
-    monkeypatch.setattr(Odds, "worth", lambda _, kind, age: age)
+    monkeypatch.setattr(Kind, "worth", lambda _, age: age)
     assert against_lru("recency", "whole prompts", 10)[0] >= 0.98
     monkeypatch.setattr(history.History, "affords", lambda *_: True)
     assert against_lru("recency", "whole prompts", 10)[0] < 0.8
@@ -51,12 +52,97 @@ def test_a_policy_whose_odds_are_all_wrong_becomes_lru(monkeypatch):
 
 @pytest.mark.parametrize(("returns", "told_apart"), [((31, 29), False), ((60, 10), True)])
 def test_kinds_are_told_apart_only_when_they_differ_by_more_than_chance(returns, told_apart):
-    odds, kinds = Odds(), [kind_of(turns, 4, shared=False) for turns in (0, 1)]
-    for kind, count in zip(kinds, returns, strict=True):
-        odds.reached(kind, 0, 100)
-        odds.returned(kind, 0, count)
-    odds.began(kinds[0], now=1)
-    assert (odds.worth(kinds[0], 0) > odds.worth(kinds[1], 0)) == told_apart
+    table = LifeTable()
+    kinds = [table.kind((turns,)) for turns in (0, 1)]
+    for kind, returned in zip(kinds, returns, strict=True):
+        kind.reached[0], kind.returned[0] = 100, returned
+    list(table.fit(0, fade=False))
+    assert (kinds[0].worth(0) > kinds[1].worth(0)) == told_apart
+
+
+def test_worth_rises_until_the_usual_time_of_return_and_is_nothing_after_the_last():
+    table, step = LifeTable(), step_of(60)
+    kind = table.kind((0,))
+    kind.reached[: step + 1], kind.returned[step] = [100] * (step + 1), 80
+    list(table.fit(0, fade=False))
+    assert 0 == kind.worth(200) < kind.worth(1) < kind.worth(30) < kind.worth(60)
+
+
+def paced_sessions(sessions=24, blocks=20, seconds=900):
+    """Each session comes back at a pace of its own, and is as likely as any other to come back at all."""
+    random, arrivals = Random(0), []
+    for session in range(sessions):
+        pace = random.choice([5, 20, 80])
+        for turn, time in enumerate(range(random.randrange(pace), seconds, pace)):
+            arrivals.append((time + random.random(), keys_of([session] * (blocks + turn // 20))))
+    times, prompts = zip(*sorted(arrivals, key=lambda arrival: arrival[0]), strict=True)
+    return prompts, times
+
+
+def test_sessions_that_come_back_soon_are_kept_in_place_of_those_that_take_long():
+    prompts, times = paced_sessions()
+    ours, lru = (hit_rate(prompts, DryTier(200, policy), times=times) for policy in (DEFAULT_POLICY, "lru"))
+    assert ours > 2 * lru
+
+
+def trained_against_new_prompts(blocks):
+    """A tier that is nearly full of prompts which keep coming back, and has learnt that no other prompt ever does."""
+    tier, hot = DryTier(blocks, DEFAULT_POLICY), [keys_of([number] * 8) for number in range(blocks // 8 - 1)]
+    new = (keys_of([number] * 4) for number in count(1000))
+    hit_rate([keys for _ in range(20) for one in hot for keys in (one, next(new), next(new))], tier)
+    return tier, new
+
+
+@pytest.mark.parametrize(("seconds", "survives"), [(0.5, True), (1.5, False)])
+def test_a_prompt_that_was_just_stored_is_spared_for_a_second_even_if_it_is_worth_nothing(seconds, survives):
+    tier, _ = trained_against_new_prompts(160)
+    tier.store(ours := keys_of([-1] * 12))
+    tier.clock.now += seconds
+    tier.store(keys_of([-2] * 12))
+    assert (tier.lookup(ours) == 12) == survives
+
+
+def test_a_burst_of_stores_is_spared_only_for_a_sixteenth_of_the_tier():
+    tier, new = trained_against_new_prompts(320)
+    for keys in (burst := [next(new) for _ in range(40)]):
+        tier.store(keys)
+    assert [tier.lookup(keys) for keys in burst[-5:]] == [4] * 5
+    assert sum(map(tier.lookup, burst)) < 40
+
+
+def test_a_large_prompt_that_is_worth_little_is_declined_and_comes_in_once_it_keeps_coming_back():
+    tier, _ = trained_against_new_prompts(160)
+    hot = [keys_of([number] * 8) for number in range(19)]
+    for number in range(10):
+        hit_rate([*hot, keys_of([-number - 2] * 60)], tier)
+    before = sum(map(tier.lookup, hot))
+    hit_rate([large := keys_of([-1] * 60)], tier)
+    assert (tier.lookup(large) < 20, sum(map(tier.lookup, hot))) == (True, before)
+    hit_rate([large] * 60, tier)
+    assert tier.lookup(large) == 60
+    tier.index.check()
+
+
+def test_leaves_that_are_evicted_ahead_of_an_old_one_leave_nothing_behind():
+    tier, new = trained_against_new_prompts(160)
+    for _ in range(2000):
+        tier.store(next(new))
+    assert sum(map(len, tier.index._policy._leaves._queues.values())) < 60
+
+
+def test_the_estimates_for_other_sizes_are_within_three_points_of_a_replay():
+    prompts = generate(WORKLOADS["shared prompts"], 4, 1000)
+    blocks = ceiling(prompts)[1] // 25
+    actual = hit_rate(prompts, tier := DryTier(blocks, DEFAULT_POLICY))
+    estimates = {factor: actual + hits / sum(map(len, prompts)) for factor, hits in tier.index.extra_hits().items()}
+    replays = {factor: hit_rate(prompts, DryTier(int(blocks * factor), DEFAULT_POLICY)) for factor in (0.5, 2, 4)}
+    assert estimates == pytest.approx(replays, abs=0.03)
+
+
+def test_a_size_beyond_what_the_history_remembers_gets_no_estimate(monkeypatch):
+    monkeypatch.setattr(history, "_LEAST_BUDGET", 0)
+    hit_rate(generate(scan, 0, 300), tier := DryTier(1000, DEFAULT_POLICY))
+    assert list(tier.index.extra_hits()) == [0.5, 2]
 
 
 @each_policy

@@ -14,10 +14,12 @@ import pytest
 from kvferry import errors
 from kvferry.core.groups import PayloadMember
 from kvferry.core.sessions import MemorySession
+from kvferry.core.traffic import RecorderSession
 from kvferry.manager.manager import CoordinatorManager
 from kvferry.manager.replies import Reply
 from kvferry.protocol.messages import RankTask
 from kvferry.protocol.status import ClearReport, Status
+from kvferry.protocol.traffic import Calls
 from kvferry.protocol.version import PROTOCOL, Version
 from kvferry.server import registry
 
@@ -28,6 +30,7 @@ SESSIONS = {
     "client": registry._Client,
     "admin": registry._Admin,
     "memory": MemorySession,
+    "recorder": RecorderSession,
 }
 
 
@@ -53,7 +56,7 @@ def describe_protocol():
             hints = typing.get_type_hints(getattr(session, method))
             found[f"{typeid}.{method}"] = [describe(hints[name]) for name in hints if name not in ("request", "return")]
     found["tasks"] = list(map(describe, typing.get_args(RankTask)))
-    for reply in Status, ClearReport:
+    for reply in Status, ClearReport, Calls:
         describe(reply)
     return found
 

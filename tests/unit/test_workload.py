@@ -36,7 +36,7 @@ def test_generated_chat_depends_on_the_seed_alone():
     [
         ("\ufeff" + TRACE.replace("\n", "\r\n"), "trace.jsonl"),
         ("\n" + TRACE.replace("\n", "\n \n").rstrip(), "trace.jsonl"),
-        (TRACE.replace("{", '{"timestamp": 1.5, "user": "x", '), "trace.jsonl"),
+        (TRACE.replace("{", '{"output_length": 1.5, "user": "x", '), "trace.jsonl"),
         (TRACE.replace("1100", "1100.0").replace("1024", '"1024"'), "trace.jsonl"),
         (gzip.compress(TRACE.encode(), mtime=0), "trace.jsonl.gz"),
     ],

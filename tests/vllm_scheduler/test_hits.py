@@ -113,8 +113,7 @@ def test_a_preempted_request_resumes_from_the_pool(vllm):
 def test_a_crowd_with_aborts_on_a_small_device_and_a_small_pool_reads_only_right_bytes(
     start, stack, checkpoint, model, overlap
 ):
-    # Only LRU is sure to keep the newest prompt, which the end of this test loads.
-    coordinator = start({"host.size": "192KiB", "host.policy": "lru"})
+    coordinator = start({"host.size": "192KiB"})
     engine, chance = Vllm(stack, checkpoint, **model, blocks=48, budget=64, overlap=overlap), random.Random(1)
     turns = [prompt(number, chance.randrange(40, 150)) for number in range(6)]
     results = []

@@ -104,9 +104,13 @@ def _parser() -> argparse.ArgumentParser:
     add("doctor", "doctor:doctor", "Check this machine, and say what to change", config, settings, address, as_json)
     configs = add("configs", "configs:configs", "List the ready-made configs, or print one")
     configs.add_argument("name", metavar="NAME", nargs="?", help="print this one, as in: quickstart > my.toml")
+    record = add("record", "record:record", "Write live traffic as a trace, with no tokens or salts", address)
+    record.add_argument("file", metavar="FILE", help="it is gzipped if its name ends in .gz")
+    record.add_argument("--seconds", type=_seconds, help="end after this long (default: at Ctrl-C or SIGTERM)")
     plan = add("plan", "plan:plan", "Show hit rate against cache size for a trace", settings, as_json)
-    plan.add_argument("trace", metavar="TRACE", help="requests in the Mooncake format")
-    plan.add_argument("--blocks", help="cache sizes in the trace's 512-token blocks, such as 1708,3417")
+    plan.add_argument("trace", metavar="TRACE", help="a file from kvferry record, or requests in the Mooncake format")
+    plan.add_argument("--blocks", help="cache sizes in the trace's blocks, such as 1708,3417")
+    plan.add_argument("--block-tokens", type=int, metavar="N", help="for a trace that does not say (default: 512)")
     plan.add_argument("--sizes", help="cache sizes in bytes, for the config's model, such as 64GiB,1TiB")
     plan.add_argument("--config", metavar="FILE", help="a TOML file that describes the model")
     plan.add_argument("--plot", metavar="FILE", help="also draw the curves in a .png, .svg or .pdf file")
@@ -115,5 +119,6 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--baseline", metavar="FILE", help="a Python file whose measure(tp) times another task queue")
     bench.add_argument("--peer", metavar="FILE", help="a Python file that opens another cache, to be timed in turns")
     bench.add_argument("--folder", default=".", help="where the disk suite makes about 7 GiB of files (default: here)")
-    bench.add_argument("--trace", metavar="FILE", help="a trace for the policy suite, in place of generated workloads")
+    summary = "a trace for the policy suite, in place of generated workloads; it may repeat"
+    bench.add_argument("--trace", metavar="FILE", action="append", help=summary)
     return parser

@@ -1,5 +1,6 @@
 """`kvferry plan`."""
 
+import sys
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -8,8 +9,8 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from kvferry.cli.common import Output, load_config
-from kvferry.cli.launcher.plan import DryTier, ceiling, hit_rate, prompts_of
-from kvferry.cli.launcher.trace import TRACE_BLOCK_TOKENS, read_trace
+from kvferry.cli.launcher.replay import Replay
+from kvferry.cli.launcher.trace import TRACE_BLOCK_TOKENS, trace_lines
 from kvferry.core.index.policy import DEFAULT_POLICY, POLICIES
 from kvferry.errors import ConfigError, missing_extra
 from kvferry.units import Size
@@ -32,30 +33,40 @@ class Plan(msgspec.Struct):
     model: str
     requests: int
     distinct_blocks: int
-    ceiling: float  # the hit rate if nothing is evicted
+    ceiling: float  # The hit rate if nothing is evicted.
+    block_tokens: int
+    used_timestamps: bool
     points: list[Point]
 
 
 def plan(arguments: Namespace) -> None:
     model = load_config(arguments).model
-    block_size = model.shard_size(1) // model.block_tokens * TRACE_BLOCK_TOKENS
+    block_tokens = TRACE_BLOCK_TOKENS if arguments.block_tokens is None else arguments.block_tokens
+    if block_tokens < 1:
+        raise ConfigError(f"--block-tokens is {block_tokens}; give the tokens in one of the trace's blocks, such as 16")
     sizes = _sizes("--blocks", arguments.blocks, int, 1, "whole numbers from 1 up, such as 1708,3417")
+    figure = _blank_figure(arguments.plot) if arguments.plot else None
+    replay = Replay.of(trace_lines(arguments.trace, block_tokens), model.shard_size(1) // model.block_tokens)
+    block_size = replay.block_bytes
     example = f"sizes of at least one block, which is {Size(block_size)} for this model, such as 64GiB,1TiB"
     sizes |= _sizes("--sizes", arguments.sizes, Size.parse, block_size, example)
-    figure = _blank_figure(arguments.plot) if arguments.plot else None
-    prompts = prompts_of(read_trace(arguments.trace))
-    if not any(prompts):
-        raise ConfigError(f"no request in {arguments.trace} has {TRACE_BLOCK_TOKENS} tokens, so none can be cached")
+    if not any(replay.requests):
+        raise ConfigError(f"no request in {arguments.trace} has {replay.block_tokens} tokens, so none can be cached")
     output = Output(arguments)
+    if replay.times is None and arguments.json != "-":
+        print(
+            "kvferry: not every line has a timestamp of its own, so one is taken to come each second", file=sys.stderr
+        )
 
-    best, distinct = ceiling(prompts)
-    result, rows = Plan(model.name, len(prompts), distinct, best, []), []
-    for blocks in sorted(sizes or {max(distinct * percent // 100, 1) for percent in _PERCENTS}):
-        rates = {name: hit_rate(prompts, DryTier(blocks, name)) if blocks < distinct else best for name in POLICIES}
+    best, distinct, distinct_size = replay.ceiling()
+    result = Plan(model.name, len(replay.requests), distinct, best, replay.block_tokens, replay.times is not None, [])
+    rows = []
+    for blocks in sorted(sizes or {max(distinct_size // block_size * percent // 100, 1) for percent in _PERCENTS}):
         size = blocks * block_size
+        rates = {name: replay.hit_rate(size, name) if size < distinct_size else best for name in POLICIES}
         result.points += [Point(blocks, size, name, name == DEFAULT_POLICY, rate) for name, rate in rates.items()]
         cells = [f"{rate:.3f}" for rate in (*rates.values(), best)]
-        rows.append([f"{blocks:,}", f"{blocks / distinct:.1%}", str(Size(size)), *cells])
+        rows.append([f"{blocks:,}", f"{size / distinct_size:.1%}", str(Size(size)), *cells])
     names = [f"{name} (default)" if name == DEFAULT_POLICY else name for name in POLICIES]
     output.show(result, rows, ["Blocks", "Of distinct", "Size", *names, "Ceiling"])
     if figure:

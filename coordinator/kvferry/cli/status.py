@@ -93,6 +93,7 @@ def _page(status: Status | _Silence) -> RenderableType:
             [(name, recent, ever) for (name, recent), (_, ever) in periods],
             ("", f"Last {status.recent.seconds:.0f} s", "Since start"),
         ),
+        *_estimates(status),
     )
 
 
@@ -143,6 +144,11 @@ def _holdings(status: Status) -> Iterator[str]:
             if owner != "host pool":  # it has a row of its own
                 held = ", ".join(f"{Size(size)} of {pool}" for pool, size in amounts.items())
                 yield f"{state} for {printable(owner)}: {held}"
+
+
+def _estimates(status: Status) -> Iterator[str]:
+    if rates := [f"{one.hit_rate:.0%} with {Size(one.size)}" for one in status.estimates]:
+        yield f"\nEstimated hit rate from host since start: {', '.join(rates)}"
 
 
 def _activity(status: Status, period: Period) -> Iterator[tuple[str, str]]:

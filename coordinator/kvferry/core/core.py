@@ -18,6 +18,7 @@ from kvferry.core.task_list import TaskList
 from kvferry.core.tier import Tier
 from kvferry.core.tier_manager import TierManager
 from kvferry.core.timers import TimerQueue
+from kvferry.core.traffic import Traffic
 from kvferry.core.transfers import TransferContext
 from kvferry.protocol.ranks import GroupName
 from kvferry.protocol.replica import KVSpec
@@ -52,6 +53,7 @@ class Core:
         self.transfer_context = TransferContext(timers, self.host, self.tiers, self.models, counters, record_latency)
         self.handoffs = HandoffTable(timers, self.host, counters, handoff_capacity)
         self.lost_ranks = LostRanks(timers)
+        self.traffic = Traffic()
         self.payload_groups: dict[GroupName, PayloadGroup] = {}
         self.replicas: dict[GroupName, ReplicaGroup] = {}
         # In a fleet, each poll of the directory moves these on.

@@ -149,6 +149,8 @@ class ClientSession(_ReplicaSession):
             context.record_latency("lookup", request.received_at)
 
         if _count_keys(keys) and self.group.geometry and self._core.has_lease:
+            if self._core.traffic.recorders:
+                self._core.traffic.note(request, self.group, Keys(keys), is_store=False)
             context.tiers.lookup(context.namespace_of(self.group), keys, answer)
         else:
             request.reply(0)
@@ -269,6 +271,8 @@ class ClientSession(_ReplicaSession):
     ) -> None:
         if len(self.group.transfers) < MAX_TRANSFERS[kind] and self._core.has_lease:
             submission = self._check_submission(request, keys, blocks, submitted)
+            if kind is Store and self._core.traffic.recorders and keys:
+                self._core.traffic.note(request, self.group, keys, is_store=True)
             kind(self._core.transfer_context, self.group, submission).start()
         else:
             self._core.counters["shed_stores" if kind is Store else "shed_loads"] += 1

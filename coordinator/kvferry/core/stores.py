@@ -28,9 +28,9 @@ class WritingTransfer(Transfer):
     _reservation: WriteReservation | None = None
     _copy_failed = False
 
-    def _reserve(self, keys: Keys, parent: bytes) -> WriteReservation:
+    def _reserve(self, keys: Keys, parent: bytes, *, optional: bool = False) -> WriteReservation:
         namespace = self._context.namespace_of(self._replica)
-        return self._host.index.reserve(namespace, keys.packed, parent, self._replica.label)
+        return self._host.index.reserve(namespace, keys.packed, parent, self._replica.label, optional=optional)
 
     def _fill(self, reservation: WriteReservation, position: int) -> None:
         """Hold a reservation for the keys from `position` on, and have the ranks copy the blocks that it lacks."""
@@ -68,6 +68,7 @@ class WritingTransfer(Transfer):
 class Store(WritingTransfer):
     room_priority = 2
     _stored = 0  # Leading blocks that earlier rounds have dealt with.
+    _declined = False  # The policy would rather keep what the pool has than the rest of this prompt.
     _round_keys: Keys
     # The next round, if it was begun during this one. Nothing of it is visible until this one has ended.
     _early: WriteReservation | None = None
@@ -80,7 +81,7 @@ class Store(WritingTransfer):
                 if pending and not self._copy_failed and self._wait_for_blocks(pending, _BLOCKS_TIMEOUT):
                     return
                 self._end_round(self._reservation)
-                if pending or self._copy_failed or self._stored == len(self.keys):
+                if pending or self._copy_failed or self._declined or self._stored == len(self.keys):
                     self._finish_with_count()
                 elif self._take_up_early_round():
                     continue
@@ -101,12 +102,16 @@ class Store(WritingTransfer):
     def _begin_round(self) -> bool:
         """Returns False if the next block is not in the pool, and there is no room for it."""
         keys, is_short = self._keys_from(self._stored), False
+        optional = not self._tiers.tiers  # Blocks reach another tier only through the pool, which must then take them.
         if not self._stored and len(keys) >= 4 * SHORT_ROUND:
-            cached = self._host.index.lookup(self._context.namespace_of(self._replica), keys.packed)
-            if is_short := len(keys) - cached >= 4 * SHORT_ROUND:
+            namespace, index = self._context.namespace_of(self._replica), self._host.index
+            cached = index.lookup(namespace, keys.packed)
+            is_judged_whole = optional and index.must_compete(namespace, len(keys) - cached)
+            if is_short := len(keys) - cached >= 4 * SHORT_ROUND and not is_judged_whole:
                 keys = keys[: cached + SHORT_ROUND]
         self._round_keys = keys
-        reservation = self._reserve(keys, keys.parent)
+        reservation = self._reserve(keys, keys.parent, optional=optional)
+        self._declined = reservation.declined
         if not reservation.reach and 0 < self._stored <= self._safe_prefix(reservation):
             # The prompt's own start may be what fills the pool. Naming no parent lets it be evicted.
             self._host.release(reservation, frees_room=False)
@@ -179,5 +184,5 @@ class Store(WritingTransfer):
 
     def _finish_with_count(self) -> None:
         cached = sum(self._tiers.known_prefix(self._context.namespace_of(self._replica), self.keys.packed).values())
-        self._context.counters["unstored_blocks"] += len(self.keys) - cached
+        self._context.counters["declined_blocks" if self._declined else "unstored_blocks"] += len(self.keys) - cached
         self._finish(cached)

@@ -67,6 +67,14 @@ class Period(msgspec.Struct):
     events: dict[str, int]  # The other counters that moved: evictions, failures, sheds and handoffs.
 
 
+class Estimate(msgspec.Struct):
+    """The host pool's share of the blocks that were looked up since the start, had it been of another size."""
+
+    factor: float
+    size: int
+    hit_rate: float
+
+
 class Status(msgspec.Struct):
     pid: int
     problems: list[str]  # What an operator should look at; empty when all is well.
@@ -85,6 +93,7 @@ class Status(msgspec.Struct):
     settings: dict[str, str] = {}  # Without secrets.
     reserving: int = 0  # Bytes of the host pool that have yet to get their memory.
     not_sharing: list[Difference] = []
+    estimates: list[Estimate] = []
 
 
 class ClearReport(msgspec.Struct):

@@ -11,7 +11,7 @@ from kvferry.config.server import hide_secret, running_settings
 from kvferry.core.core import Core
 from kvferry.core.index.index import Index
 from kvferry.core.index.misses import Misses
-from kvferry.core.index.policy import POLICIES
+from kvferry.core.index.policy import POLICIES, Lru
 from kvferry.core.index.record import PoolRecord
 from kvferry.core.ledger import Ledger
 from kvferry.core.tier import Tier
@@ -50,13 +50,13 @@ class Assembly:
         counters, misses = Counter[str](), Misses()
         self._keeper = PoolKeeper(pool, config.host.size, loop)
         record = PoolRecord(pool, self._keeper.mapping.size)
-        index = Index("host", ledger, POLICIES[config.host.policy](), misses, record)
+        index = Index("host", ledger, self._new_policy(), misses, record)
         self.meter = Meter(
             lambda: {**counters, "evicted_blocks": index.evicted_blocks, "refused_connections": admission.refused}
         )
         with ExitStack() as outputs:
             context = TierContext(self._keeper.mapping.buffer, loop.post, counters, misses)
-            self.tiers = [outputs.enter_context(closing(tier)) for tier in _open_tiers(config, context, ledger)]
+            self.tiers = [outputs.enter_context(closing(tier)) for tier in self._open_tiers(context, ledger)]
             tiers: list[Tier] = [*self.tiers]
             self.peers: PeerService | None = None
             if config.peers.address:
@@ -135,6 +135,21 @@ class Assembly:
         if self.peers:
             self.peers.close()
 
+    def _new_policy(self) -> Lru:
+        timers = self._loop.timers
+        return POLICIES[self._config.host.policy](lambda: timers.now)
+
+    def _open_tiers(self, context: TierContext, ledger: Ledger) -> Iterator[ThreadedTier]:
+        disk, remote = self._config.disk, self._config.remote
+        if disk.folders:
+            from kvferry.tiers.disk import DiskTier
+
+            yield DiskTier(context, disk.folders, disk.size, ledger, self._new_policy())
+        if remote.url:
+            from kvferry.tiers.remote import RemoteTier
+
+            yield RemoteTier(context, remote.url)
+
     def _read(self) -> tuple[Status, Reading]:
         return self.status(), self.meter.read()
 
@@ -163,14 +178,3 @@ def open_ledger(config: Config, held: int) -> Ledger:
             "lower host.size, or make more memory available"
         )
     return ledger
-
-
-def _open_tiers(config: Config, context: TierContext, ledger: Ledger) -> Iterator[ThreadedTier]:
-    if config.disk.folders:
-        from kvferry.tiers.disk import DiskTier
-
-        yield DiskTier(context, config.disk.folders, config.disk.size, ledger, POLICIES[config.host.policy]())
-    if config.remote.url:
-        from kvferry.tiers.remote import RemoteTier
-
-        yield RemoteTier(context, config.remote.url)

@@ -21,6 +21,7 @@ _PLAIN_COUNTERS = {
     "failed_transfers": "Transfers whose copy failed, or that lost a rank or their client",
     "cancelled_transfers": "Transfers that their client cancelled",
     "shed_loads": "Loads refused because their replica had too many transfers",
+    "declined_blocks": "Blocks of large stores that were worth less than what they would have evicted",
     "crashes": "Coordinators that ended without closing this pool, which a later one then adopted",
     "adopted_blocks": "Blocks that this coordinator took over from an earlier one",
     "refused_connections": "Connections refused for their key or their protocol, or at the limit",
@@ -90,6 +91,8 @@ def _gauges(status: Status) -> Iterator[Metric]:
     ):
         yield GaugeMetricFamily(f"kvferry_{name}", text, value)
     yield gauge("tier_available", "Whether a tier is in use", ["tier"], (((t,), up) for t, up in status.tiers.items()))
+    estimates = (((f"{one.factor:g}",), one.hit_rate) for one in status.estimates)
+    yield gauge("estimated_hit_ratio", "The host pool's hit rate at a multiple of its size", ["factor"], estimates)
     accounts = {pool: asdict(account) for pool, account in status.ledger.pools.items()}
     ceilings = [((pool,), account.pop("ceiling")) for pool, account in accounts.items()]
     yield gauge("pool_capacity_bytes", "The ceiling of a pool in the ledger", ["pool"], ceilings)

@@ -11,6 +11,7 @@ from kvferry.core import sessions
 from kvferry.core.core import Core
 from kvferry.core.groups import PayloadMember
 from kvferry.core.requests import Request
+from kvferry.core.traffic import RecorderSession
 from kvferry.device.shared_pool import SharedPool
 from kvferry.errors import Unavailable
 from kvferry.manager.manager import CoordinatorManager
@@ -72,6 +73,7 @@ def register_sessions(core: Core, host: Host) -> None:
         "client", partial(_Client, core, host), exposed=(*GROUP_METHODS, "locate", *_CACHE_METHODS, *_HANDOFF_METHODS)
     )
     register("admin", lambda wire: _Admin(core, host), exposed=_ADMIN_METHODS)
+    register("recorder", lambda wire: RecorderSession(core.traffic), exposed=("fetch",))
     register("memory", lambda wire: sessions.MemorySession(core), exposed=("charge",))
 
 

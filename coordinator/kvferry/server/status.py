@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from kvferry.core.core import Core
 from kvferry.core.replicas import ReplicaGroup
 from kvferry.protocol.ranks import describe, ranks_in
-from kvferry.protocol.status import RankStatus, ReplicaStatus, Status, TaskStatus
+from kvferry.protocol.status import Estimate, RankStatus, ReplicaStatus, Status, TaskStatus
 from kvferry.protocol.version import Version
 from kvferry.server.meter import Meter, between
 from kvferry.server.sharing import differences, identity_of
@@ -50,8 +50,18 @@ def status_of(core: Core, meter: Meter) -> Status:
         since_start=between(meter.first, now, list(tiers)),
         metrics_url=None,
         version=str(Version()),
+        estimates=_estimates(core),
         not_sharing=list(differences(replicas, identities, core.models)),
     )
+
+
+def _estimates(core: Core) -> list[Estimate]:
+    index, asked, hits = core.host.index, core.counters["lookup_blocks"], core.counters["host_hit_blocks"]
+    return [
+        Estimate(factor, int(index.capacity * factor), min(max((hits + extra) / asked, 0.0), 1.0))
+        for factor, extra in index.extra_hits().items()
+        if asked
+    ]
 
 
 def _replica_status(core: Core, replica: ReplicaGroup, identity: str) -> ReplicaStatus:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from kvferry.cli.launcher.plan import DryTier, Engine, load_then_store
 from kvferry.protocol.keys import Keys
 
-_CHUNK = 4  # blocks of a prefill that are stored at once
-_GENERATED = 2  # blocks at the end of a prompt that are stored one at a time
+_CHUNK = 4  # A prefill is stored this many blocks at a time, or a quarter of it if that is more.
+_GENERATED = 2  # This many blocks at the end of a prompt are stored one at a time.
 
 
 def in_slices(tier: DryTier, prompts: Iterable[Keys], device: DryTier | None = None) -> Iterator[int]:
@@ -39,8 +39,9 @@ def two_models(tier: DryTier, prompts: Iterable[Keys]) -> Iterator[int]:
 
 
 def _slices(keys: Keys, start: int) -> Iterator[Keys]:
+    chunk = max(_CHUNK, (len(keys) - start) // 4)
     while start < len(keys):
-        stop = max(min(start + _CHUNK, len(keys) - _GENERATED), start + 1)
+        stop = max(min(start + chunk, len(keys) - _GENERATED), start + 1)
         yield keys[start:stop]
         start = stop
 

@@ -1,16 +1,20 @@
 """Replays prompts through the index and a policy, without moving a byte, to find hit rates."""
 
 from array import array
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import count
 
 from kvferry import _native
-from kvferry.cli.launcher.trace import TRACE_BLOCK_TOKENS, TraceRequest
 from kvferry.core.index.index import Index
 from kvferry.core.index.policy import POLICIES
 from kvferry.core.ledger import Ledger
 from kvferry.protocol.keys import KEY_SIZE, Keys
+
+
+@dataclass
+class Clock:
+    now: float = 0.0
 
 
 class DryTier:
@@ -18,8 +22,14 @@ class DryTier:
 
     def __init__(self, blocks: int, policy: str) -> None:
         self.blocks = blocks
-        self.index = Index("dry", Ledger({"dry": blocks}), POLICIES[policy]())
+        self.clock = clock = Clock()
+        self._ledger = Ledger({"dry": blocks})
+        self.index = Index("dry", self._ledger, POLICIES[policy](lambda: clock.now))
         self.switch(1)
+
+    @property
+    def cached_size(self) -> int:
+        return self.blocks - self._ledger.free("dry")
 
     def switch(self, page_size: int) -> None:
         """From now on, serve the model whose blocks take this many units."""
@@ -34,7 +44,7 @@ class DryTier:
         return len(pin.pages)
 
     def store(self, keys: Keys) -> None:
-        reservation = self.index.reserve(self._namespace, keys.packed, keys.parent, "")
+        reservation = self.index.reserve(self._namespace, keys.packed, keys.parent, "", optional=True)
         self.index.commit(reservation)
         self.index.release(reservation)
         while self.index.has_deferred_work:
@@ -51,8 +61,17 @@ def load_then_store(tier: DryTier, prompts: Iterable[Keys]) -> Iterator[int]:
         tier.store(keys)
 
 
-def hit_rate(prompts: Sequence[Keys], tier: DryTier, engine: Engine = load_then_store) -> float:
-    return sum(engine(tier, prompts)) / sum(map(len, prompts))
+def hit_rate(
+    prompts: Sequence[Keys], tier: DryTier, engine: Engine = load_then_store, times: Iterable[float] | None = None
+) -> float:
+    """`times` says when each prompt arrives, in seconds. Without it, one arrives each second."""
+
+    def arrivals() -> Iterator[Keys]:
+        for keys, time in zip(prompts, count(tier.clock.now + 1) if times is None else times, strict=False):
+            tier.clock.now = time
+            yield keys
+
+    return sum(engine(tier, arrivals())) / sum(map(len, prompts))
 
 
 def ceiling(prompts: Sequence[Keys]) -> tuple[float, int]:
@@ -64,9 +83,3 @@ def ceiling(prompts: Sequence[Keys]) -> tuple[float, int]:
 def keys_of(block_ids: Iterable[int]) -> Keys:
     ids = array("q", block_ids)
     return Keys(_native.chain(bytes(KEY_SIZE), ids.tobytes(), ids.itemsize, True))
-
-
-def prompts_of(trace: Iterable[TraceRequest]) -> list[Keys]:
-    """The keys of each request's whole blocks."""
-    number = defaultdict[int | str, int](count().__next__).__getitem__
-    return [keys_of(map(number, one.hash_ids[: one.input_length // TRACE_BLOCK_TOKENS])) for one in trace]

@@ -1,55 +1,88 @@
-"""Reads request traces in the Mooncake format: one JSON object a line."""
+"""Reads request traces: one JSON object a line, in Mooncake's format or with the fields that `kvferry record` adds."""
 
 import gzip
+import math
 import os
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
 from itertools import islice
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from kvferry.errors import ConfigError
 
-TRACE_BLOCK_TOKENS = 512
+TRACE_BLOCK_TOKENS = 512  # Unless a line or the caller says otherwise.
+
+# A "store" has blocks that no request asked for, such as generated ones. A "link" only gives its block's parent.
+LineKind = Literal["request", "store", "link"]
 
 
-class TraceRequest(msgspec.Struct, gc=False):
-    """`hash_ids` has one id for each 512 tokens. Equal ids mean an equal prefix; the last may be of a partial block."""
+class TraceRequest(msgspec.Struct, gc=False, omit_defaults=True):
+    """`hash_ids` has one id for each block. Equal ids mean an equal prefix; the last may be of a partial block."""
 
     input_length: Annotated[int, msgspec.Meta(ge=0)]
     hash_ids: list[int | str]
+    timestamp: Any = None  # Milliseconds, or a date and time in ISO 8601.
+    block_tokens: Annotated[int, msgspec.Meta(ge=0)] = 0  # The reader fills it in.
+    block_bytes: Annotated[int, msgspec.Meta(ge=1, le=1 << 40)] | None = None
+    parent_id: int | str | None = None  # The block before the first, if the line begins in the middle of a prompt.
+    kind: LineKind = "request"
 
-    def __post_init__(self) -> None:
-        whole = self.input_length // TRACE_BLOCK_TOKENS
-        if len(self.hash_ids) - whole not in (0, 1):
-            raise ValueError(
-                f"{self.input_length} tokens do not match {len(self.hash_ids)} hash_ids of {TRACE_BLOCK_TOKENS} each"
-            )
+    @property
+    def whole_ids(self) -> list[int | str]:
+        return self.hash_ids[: self.input_length // self.block_tokens]
+
+    @property
+    def seconds(self) -> float | None:
+        """None if it has no timestamp that can be read."""
+        with suppress(TypeError, ValueError, OverflowError):
+            milliseconds = float(self.timestamp)
+            return milliseconds / 1000 if math.isfinite(milliseconds) else None
+        with suppress(msgspec.ValidationError, ValueError, OverflowError):
+            return msgspec.convert(str(self.timestamp), datetime).timestamp()
+        return None
 
 
 def read_trace(path: str | os.PathLike[str], limit: int | None = None) -> list[TraceRequest]:
-    """The first `limit` requests of a trace, which is gzipped if its name ends in `.gz`."""
-    file = Path(path).expanduser()
+    """The first `limit` requests of a trace."""
+    return list(islice((line for line in trace_lines(path) if line.kind == "request"), limit))
+
+
+def trace_lines(path: str | os.PathLike[str], block_tokens: int = TRACE_BLOCK_TOKENS) -> Iterator[TraceRequest]:
+    """A trace is gzipped if its name ends in `.gz`. `block_tokens` is for the lines that do not give their own."""
+    file, has_requests = Path(path).expanduser(), False
     try:
-        requests = list(islice(_requests(file), limit))
+        for line in _lines(file, block_tokens):
+            has_requests |= line.kind == "request"
+            yield line
     except UnicodeDecodeError:
         raise ConfigError(f"the trace {file} is not UTF-8 text; if it is gzipped, its name must end in .gz") from None
     except (OSError, EOFError, zlib.error) as error:
         raise ConfigError(f"cannot read the trace {file}: {getattr(error, 'strerror', None) or error}") from None
-    if not requests:
+    if not has_requests:
         raise ConfigError(f"the trace {file} has no requests")
-    return requests
 
 
-def _requests(file: Path) -> Iterator[TraceRequest]:
-    decode = msgspec.json.Decoder(TraceRequest, strict=False).decode  # data frames write 512 as 512.0
-    with (gzip.open if file.suffix == ".gz" else open)(file, "rt", encoding="utf-8-sig") as lines:
-        for number, line in enumerate(lines, 1):
+def _lines(file: Path, block_tokens: int) -> Iterator[TraceRequest]:
+    decode = msgspec.json.Decoder(TraceRequest, strict=False).decode  # Data frames write 512 as 512.0.
+    with (gzip.open if file.suffix == ".gz" else open)(file, "rt", encoding="utf-8-sig") as texts:
+        for number, text in enumerate(texts, 1):
+            if not text.strip():
+                continue
             try:
-                if line.strip():
-                    yield decode(line)
+                line = decode(text)
             except msgspec.DecodeError as error:
                 form = "each line must be one JSON object, with input_length and hash_ids"
                 raise ConfigError(f"{file}, line {number}: {error}; {form}") from None
+            line.block_tokens = line.block_tokens or block_tokens
+            if len(line.hash_ids) - line.input_length // line.block_tokens not in (0, 1):
+                raise ConfigError(
+                    f"{file}, line {number}: {line.input_length} tokens do not match {len(line.hash_ids)} hash_ids of "
+                    f"{line.block_tokens} each; for blocks of another size, give each line a block_tokens field, "
+                    "or give `kvferry plan` --block-tokens"
+                )
+            yield line

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy
 from numpy.typing import NDArray
 
-from kvferry.cli.launcher.trace import TRACE_BLOCK_TOKENS, TraceRequest, read_trace
+from kvferry.cli.launcher.trace import TraceRequest, read_trace
 from kvferry.config import Config
 from kvferry.errors import ConfigError
 from kvferry.protocol.replica import Geometry, KVSpec
@@ -75,7 +75,7 @@ def _replay(trace: list[TraceRequest]) -> Iterator[Prompt]:
     tokens: defaultdict[int | str, int] = defaultdict(count().__next__)
     for request in trace:
         ids = numpy.array([tokens[hash_id] for hash_id in request.hash_ids], numpy.uint32)
-        yield ids.repeat(TRACE_BLOCK_TOKENS)[: request.input_length]
+        yield ids.repeat(request.block_tokens)[: request.input_length]
 
 
 def _chat(seed: int, requests: int, longest: int) -> Iterator[Prompt]:

@@ -4,9 +4,10 @@ from array import array
 from collections import Counter
 from itertools import accumulate
 
+from kvferry.core.index.leaves import QueueEntry
 from kvferry.core.index.misses import Misses
 from kvferry.core.index.pages import PageAllocator, Pages, no_pages
-from kvferry.core.index.policy import Lru, QueueEntry
+from kvferry.core.index.policy import Lru
 from kvferry.core.index.record import PoolRecord
 from kvferry.core.index.runs import NamespaceIndex, Run
 from kvferry.core.index.table import KeyTable
@@ -52,10 +53,11 @@ class Evictor:
         self._starved_sizes: list[int] = []
         self._planned_trims: list[tuple[Run, int]] = []  # For a starved size. The last is the next.
 
-    def make_room(self, size: int, wanted: int) -> Pages:
+    def make_room(self, size: int, wanted: int, rival: Run | None = None) -> Pages:
         """Allocate up to `wanted` pages of `size`, and evict at most `MAX_EVICTION` times the bytes that it returns.
 
         A page cannot be evicted in part, so the last victim may overshoot that if it is over four times `size`.
+        If a `rival` stands for the new blocks, nothing is evicted that the policy would rather keep than those.
         """
         pages = self._allocator.take(size, wanted)
         evicted, denied = 0, False
@@ -63,8 +65,8 @@ class Evictor:
             found, evicted = self._take_from_cleared(size, wanted - len(pages))
             pages += found
         while (missing := wanted - len(pages)) and evicted < MAX_EVICTION * wanted * size:
-            victim = self._policy.victim(missing * size)
-            if victim is None:
+            victim = self._policy.victim(missing * size, rival=rival)
+            if victim is None or victim is rival:
                 break
             allowance = MAX_EVICTION * len(pages) * size - evicted
             found, cost = self._replace_end(victim, size, missing, allowance)
@@ -105,7 +107,8 @@ class Evictor:
 
     def discard_runs(self, namespace: NamespaceIndex) -> None:
         """Take a cleared namespace's leaves from the policy, for `collect` to free with all that leads to them."""
-        self._cleared_leaves += self._policy.withdraw(namespace)
+        if leaves := self._policy.withdraw(namespace):
+            self._cleared_leaves.append(leaves)
 
     @property
     def has_deferred_work(self) -> bool:
@@ -146,7 +149,6 @@ class Evictor:
                 pages = no_pages()
                 blocks = min(blocks, allowance // victim_size) if size <= MAX_EVICTION * victim_size else 0
             if blocks <= 0:
-                self._policy.offer(victim)
                 return pages, 0
             allocator.give(victim_size, self.evict(victim, blocks))
             allocator.take_exactly(size, pages)

@@ -1,52 +1,35 @@
 """The adaptive policy's ghost cache: what was used when, even if it is evicted, and the tier's score against LRU.
 
-Time is counted in ticks, one for each visit. The newest visits, up to the tier's capacity, are what LRU would hold.
+Each visit takes one tick. The newest visits, up to the tier's capacity, are what LRU would hold.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator
 
-from kvferry.core.index.odds import AGES, STRAY, Odds, kind_of
+from kvferry.core.index.odds import AGES, Odds
 from kvferry.core.index.runs import UNUSED, Stamp, shared_prefix
+from kvferry.core.index.sizing import Sizing
 from kvferry.core.index.table import SHARDS, TickTable, untracked
+from kvferry.core.index.visits import FINGERPRINT_SIZE, Visit
 from kvferry.protocol.keys import KEY_SIZE
 
-_FINGERPRINT_SIZE = 4  # Bytes kept of an evicted key. A false match misleads the policy, but never a lookup.
-_VISIT_SIZE = 448  # About how many bytes a visit and its table entries take.
+_VISIT_SIZE = 512  # About how many bytes a visit and its table entries take.
 _BUDGET_PER_BLOCK = 16  # Bytes of history beyond what LRU would hold, for each block that it would hold.
 _LEAST_BUDGET = 8 << 20
 
 _ALLOWANCE = 0.005  # The share of LRU's hits that may be lost in trying to beat it.
 _CAUTION_CREDIT = 0.2  # The share of a hit that is credited when it was lost only by falling back to LRU's order.
 _RESERVE = 0.125  # The most that such credit adds up to, as a share of the capacity, until gains repay it.
-_STEPS = list(enumerate(AGES))[1:]
-
-
-class Visit(Stamp):
-    """Consecutive blocks of a prompt that were last used together. The end of them may have been evicted."""
-
-    page_size: int = 0
-    turns: int = 0  # How often they have come back.
-    added: int = 0  # How many were new.
-    shared: bool = False  # Prompts fork at their end.
-    stray: bool = False  # Their prefix was not cached.
-    loaded: bool = False  # Their last use was a load, so the next store belongs to the same request.
-    source: "Visit | None" = None  # The visit that they came back from, until new blocks follow.
-    began_with: int = 0  # How many there were when the visit was recorded.
-    blocks: int = 0  # How many have not come back since.
-    held: int = 0  # How many of those LRU would hold.
-    evicted: bytes = b""  # The fingerprints of those that are evicted.
-
-    @property
-    def at_risk(self) -> int:
-        """The bytes that LRU would hold and the tier does not."""
-        blocks = self.held - self.blocks + len(self.evicted) // _FINGERPRINT_SIZE
-        return blocks * self.page_size if blocks > 0 else 0
+_REFILL = 0.02  # This share of such a hit is credited even then, so the policy always gets another try.
+_CHECKPOINTS = [int(4 * 1.5**step) for step in range(40)]  # A visit's age is counted after so many ticks.
 
 
 class History:
     def __init__(self, capacity: int) -> None:
-        self.now = 0
+        self.tick = 0
+        self.time = 0.0  # In seconds. The policy sets it before each call.
         self.odds = Odds()
+        self.sizing = Sizing(capacity)
         self._capacity = capacity
         # The visits by tick: those of which LRU would hold something, and those before them.
         self._recent: TickTable[Visit] = untracked(TickTable())
@@ -74,19 +57,20 @@ class History:
         fingerprints, start = _fingerprints(keys), 0
         while (visit := self._evicted_at(fingerprints)) and visit.page_size == page_size:
             length = min(len(fingerprints), len(visit.evicted))
-            blocks = shared_prefix(fingerprints[:length], visit.evicted[:length], _FINGERPRINT_SIZE)
-            self._set_evicted(visit, visit.evicted[blocks * _FINGERPRINT_SIZE :])
+            blocks = shared_prefix(fingerprints[:length], visit.evicted[:length], FINGERPRINT_SIZE)
+            self._set_evicted(visit, visit.evicted[blocks * FINGERPRINT_SIZE :])
             visit.loaded = False
             self._lead -= blocks * page_size
-            if not visit.held and self.odds.worth(visit.kind, self.now - visit.tick) > self._victim_worth:
+            if not visit.held and self._would_have_kept(visit):
                 # The policy would have kept these, but for its fallback to LRU's order. Without some credit for that,
                 # an unlucky start would keep it in that order, in which it can never win a lead.
+                self._reserve = min(self._reserve + blocks * page_size * _REFILL, _RESERVE * self._capacity)
                 credit = min(blocks * page_size * _CAUTION_CREDIT, self._reserve)
                 self._lead, self._reserve = self._lead + credit, self._reserve - credit
             yield start, start + blocks, visit
-            start, fingerprints = start + blocks, fingerprints[blocks * _FINGERPRINT_SIZE :]
+            start, fingerprints = start + blocks, fingerprints[blocks * FINGERPRINT_SIZE :]
         if fingerprints:
-            yield start, start + len(fingerprints) // _FINGERPRINT_SIZE, UNUSED
+            yield start, start + len(fingerprints) // FINGERPRINT_SIZE, UNUSED
 
     def take(self, visit: Visit, blocks: int, returned: bool) -> None:
         """Move the first `blocks` out of a visit. If they `returned` they count as hits, less `recall`'s misses."""
@@ -94,15 +78,21 @@ class History:
         if returned:
             self._lead += (blocks - held * (1 - _ALLOWANCE)) * visit.page_size
             self._lru_hit += held * visit.page_size
-            if self._remembers(visit):
-                self.odds.returned(visit.kind, self.now - visit.tick, blocks / visit.began_with)
+            if visit.kind and self._remembers(visit):
+                self._count_age(visit)
+                visit.kind.returned[visit.counted_steps - 1] += blocks / visit.began_with
+                self.sizing.note_return(visit, blocks)
         self._change(visit, -held, -blocks)
         if visit.blocks <= 0:
             self.lift(visit)
             self._set_evicted(visit, b"")
+        elif visit.level_bytes:
+            self.sizing.place(visit, visit.level, visit.blocks)
 
     def lift(self, visit: Visit) -> None:
         """Take a visit out of the record, so that it can be changed."""
+        if visit.level_bytes:
+            self.sizing.place(visit, 0, 0)
         if self._recent.pop(visit.tick, None):
             self._change(visit, -visit.held)
         else:
@@ -110,19 +100,37 @@ class History:
 
     def record(self, visit: Visit) -> None:
         """Make a new or lifted visit the latest."""
-        visit.tick = self.now = now = self.now + 1
-        visit.kind = STRAY if visit.stray else kind_of(visit.turns, visit.added, visit.shared)
+        visit.tick = self.tick = tick = self.tick + 1
+        visit.time, visit.counted_steps = self.time, 0
+        if not visit.stray:
+            visit.kind = self.odds.kind_of(visit.turns, visit.pace, visit.gap, visit.added, visit.shared)
         visit.began_with = visit.blocks = max(visit.blocks, 1)
-        self._recent[now] = visit
+        self._recent[tick] = visit
         self._change(visit, visit.blocks)
-        recent, older, reached = self._recent.get, self._older.get, self.odds.reached
-        for step, age in _STEPS:
-            if age >= now:
+        self.sizing.place(visit, (visit.kind.levels or visit.kind.find_levels())[0] if visit.kind else 0, visit.blocks)
+        recent, older = self._recent.get, self._older.get
+        for ticks in _CHECKPOINTS:
+            if ticks >= tick:
                 break
-            if aged := recent(now - age) or older(now - age):
-                reached(aged.kind, step, aged.blocks / aged.began_with)
-        self.odds.began(visit.kind, now)
+            if aged := recent(tick - ticks) or older(tick - ticks):
+                self._count_age(aged)
+        self.odds.learn(tick, self.time)
         self._forget()
+
+    def _count_age(self, visit: Visit) -> None:
+        """Tell a visit's kind of the steps of age that it has reached since the last call."""
+        kind, steps = visit.kind, bisect_right(AGES, self.time - visit.time)
+        if kind and steps > visit.counted_steps:
+            reached, share = kind.reached, visit.blocks / visit.began_with
+            for step in range(visit.counted_steps, steps):
+                reached[step] += share
+            visit.counted_steps = steps
+            if (level := (kind.levels or kind.find_levels())[steps - 1]) != visit.level:
+                self.sizing.place(visit, level, visit.blocks)
+
+    def _would_have_kept(self, visit: Visit) -> bool:
+        kind = visit.kind
+        return kind is not None and min(kind.worth(0), kind.worth(self.time - visit.time)) > self._victim_worth
 
     def _forget(self) -> None:
         """Evict as LRU would, keep within the budget, and let old gains and hit rates fade."""
@@ -136,7 +144,9 @@ class History:
                 oldest.source = None
         budget = max(_LEAST_BUDGET, _BUDGET_PER_BLOCK * self._held_blocks)
         while self._older and self._fingerprint_bytes + _VISIT_SIZE * len(self._older) > budget:
-            self._set_evicted(self._older.pop(self._older.oldest().tick), b"")
+            forgotten = self._older.pop(self._older.oldest().tick)
+            self._set_evicted(forgotten, b"")
+            self.sizing.forget(forgotten)
         if (surplus := self._lead - 2 * self._capacity) > 0:
             self._lead -= surplus
             self._reserve = min(self._reserve + surplus, _RESERVE * self._capacity)
@@ -149,7 +159,7 @@ class History:
 
     def _evicted_at(self, fingerprints: bytes) -> Visit | None:
         """The visit whose evicted blocks begin with the first of `fingerprints`."""
-        return self._evicted[fingerprints[0]].get(fingerprints[:_FINGERPRINT_SIZE]) if fingerprints else None
+        return self._evicted[fingerprints[0]].get(fingerprints[:FINGERPRINT_SIZE]) if fingerprints else None
 
     def _change(self, visit: Visit, held: int, blocks: int = 0) -> None:
         before = visit.at_risk if visit.evicted else 0
@@ -164,13 +174,13 @@ class History:
         if visit.evicted:
             self._at_risk -= visit.at_risk
             if self._evicted_at(visit.evicted) is visit:
-                del self._evicted[visit.evicted[0]][visit.evicted[:_FINGERPRINT_SIZE]]
+                del self._evicted[visit.evicted[0]][visit.evicted[:FINGERPRINT_SIZE]]
         self._fingerprint_bytes += len(fingerprints) - len(visit.evicted)
         visit.evicted = fingerprints
         if fingerprints:
             self._at_risk += visit.at_risk
-            self._evicted[fingerprints[0]][fingerprints[:_FINGERPRINT_SIZE]] = visit
+            self._evicted[fingerprints[0]][fingerprints[:FINGERPRINT_SIZE]] = visit
 
 
 def _fingerprints(keys: bytes) -> bytes:
-    return memoryview(keys).cast("I")[:: KEY_SIZE // _FINGERPRINT_SIZE].tobytes()
+    return memoryview(keys).cast("I")[:: KEY_SIZE // FINGERPRINT_SIZE].tobytes()

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from kvferry.core.index.evictor import Evictor
 from kvferry.core.index.misses import Misses
-from kvferry.core.index.pages import PageAllocator, Pages, no_pages
+from kvferry.core.index.pages import OFFSET_SIZE, PageAllocator, Pages, no_pages
 from kvferry.core.index.policy import Lru, Use
 from kvferry.core.index.record import PoolRecord
 from kvferry.core.index.runs import Match, NamespaceIndex, Run, Stamp
@@ -49,6 +49,7 @@ class WriteReservation(ReadPin):
     awaited: list[Run] = field(default_factory=list)  # Runs that are pending under other reservations.
     token: Token | None = None
     reach: int = 0  # How many leading blocks its pins cover.
+    declined: bool = False  # The blocks after those had to compete for room, and lost.
 
 
 class Index:
@@ -109,6 +110,10 @@ class Index:
         """False once the namespace has been cleared or replaced."""
         return self._namespaces.get(namespace.digest) is namespace
 
+    def extra_hits(self) -> dict[float, float]:
+        """An estimate of how many more blocks would have hit so far, by multiples of the capacity."""
+        return self._policy.extra_hits()
+
     def models(self) -> set[str]:
         """The models that have blocks here."""
         return {namespace.model for namespace in self._namespaces.values() if any(namespace.runs.shards)}
@@ -166,15 +171,18 @@ class Index:
             self._pin_run(pin, run)
         return pages
 
-    def reserve(self, namespace: NamespaceIndex, keys: bytes, parent: bytes, owner: str) -> WriteReservation:
+    def reserve(
+        self, namespace: NamespaceIndex, keys: bytes, parent: bytes, owner: str, *, optional: bool = False
+    ) -> WriteReservation:
         """Find pages for the blocks that are neither cached nor pending, as far as eviction makes room.
 
-        `parent` is the key before the first, if there is one.
+        `parent` is the key before the first, if there is one. The policy may decline a large store that is `optional`.
         """
         reservation = WriteReservation(namespace)
         if before := namespace.match(parent):
             self._pin_run(reservation, self._cut_after(before))
         position, total = 0, len(keys) // KEY_SIZE
+        use, competed = Use.EXTEND if before else Use.STRAY if parent else Use.STORE, False
         while position < total:
             if match := namespace.match(keys, position):
                 run = self._cut_after(match)
@@ -187,18 +195,29 @@ class Index:
                 continue
             rest = keys[position * KEY_SIZE :]
             wanted = namespace.runs.absent_prefix(rest)
-            pages = self._find_pages(namespace.page_size, wanted)
-            if pages:
+            if competed := optional and position + wanted == total and self.must_compete(namespace, wanted):
+                pages = self._compete_for_pages(reservation, rest, use)
+            elif pages := self._find_pages(namespace.page_size, wanted):
                 for start, stop, stamp in self._policy.recall(namespace, rest[: len(pages) * KEY_SIZE]):
                     self._add_pending(reservation, rest[start * KEY_SIZE : stop * KEY_SIZE], pages[start:stop], stamp)
+            if pages:
                 reservation.reach = position + len(pages)
                 reservation.gaps.append(range(position, reservation.reach))
             position = position + wanted if len(pages) == wanted else total
         if reservation.pages:
             reservation.token = self._ledger.reserve(owner, {self.tier: len(reservation.pages) * namespace.page_size})
             self.record.note_writing(namespace.page_size, reservation.pages.tobytes())
-        self._policy.use(reservation.runs, Use.EXTEND if before else Use.STRAY if parent else Use.STORE)
+        if not competed:
+            self._policy.use(reservation.runs, use)
+        if total and reservation.reach == total:
+            self._policy.stored(reservation.runs[-1], len(reservation.pages) * namespace.page_size)
         return reservation
+
+    def must_compete(self, namespace: NamespaceIndex, blocks: int) -> bool:
+        """Whether the policy might decline an optional store of so many new blocks."""
+        size = blocks * namespace.page_size
+        is_short = size > self._allocator.free and not self.growing and not self.frozen
+        return is_short and self._policy.may_decline(size)
 
     def commit(self, reservation: WriteReservation, stored_at: float = -math.inf) -> None:
         """Make a reservation's blocks visible, because every rank has written them. Does nothing after `abandon`."""
@@ -316,6 +335,28 @@ class Index:
             self._tree.set_parent(stray, parent)
             if abandoned:
                 self._evictor.settle(abandoned)
+
+    def _compete_for_pages(self, reservation: WriteReservation, keys: bytes, use: Use) -> Pages:
+        """Reserve pages for the last `keys` of a store, as far as they are worth more than what they would evict.
+
+        The policy is first told of all of them, as runs outside the tree, so that it knows their worth. Those that get
+        no page then count as evicted, so it also learns whether they come back.
+        """
+        namespace, wanted = reservation.namespace, len(keys) // KEY_SIZE
+        parts = {
+            start: Run(namespace, 0, keys[start * KEY_SIZE : stop * KEY_SIZE], bytes((stop - start) * OFFSET_SIZE), old)
+            for start, stop, old in self._policy.recall(namespace, keys)
+        }
+        self._policy.use([*reservation.runs, *parts.values()], use)
+        pages = self._evictor.make_room(namespace.page_size, wanted, rival=parts[0])
+        for start, part in parts.items():
+            if its_pages := pages[start : start + part.blocks]:
+                self._add_pending(reservation, part.keys[: len(its_pages) * KEY_SIZE], its_pages, part.stamp)
+        for start, part in reversed(parts.items()):
+            if (without_pages := min(start + part.blocks - len(pages), part.blocks)) > 0:
+                self._policy.evicted(part, without_pages)
+        reservation.declined = len(pages) < wanted
+        return pages
 
     def _add_pending(self, reservation: WriteReservation, keys: bytes, pages: Pages, stamp: Stamp) -> None:
         parent = reservation.runs[-1] if reservation.runs else None

@@ -1,118 +1,218 @@
 """Learns how likely each kind of visit is to come back at each age, and from that what its room is worth."""
 
-from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Iterable
+import math
+from bisect import bisect_left, bisect_right
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate, chain, cycle
 from operator import mul
 
-# Where each step of age begins, in ticks. Steps widen geometrically, so no time scale is built in.
-AGES = [0, *(int(4 * 1.5**step) for step in range(40))]
+# Where each step of age begins, in seconds. They widen from a millisecond to a week, so no time scale is built in.
+AGES = [0.0, *(0.001 * 2 ** (step / 2) for step in range(60))]
 _WIDTHS = [later - age for age, later in zip(AGES, [*AGES[1:], 2 * AGES[-1]], strict=True)]
-_MEMORY = 1024  # Visits behind each count. That gives a rate to within a few percent, and older ones fade.
 
-STRAY = 0  # The kind of blocks whose prefix is not cached, which no lookup can reach.
-_COLUMNS = 16
+_HALF_LIFE = 16384  # Ticks after which all counts are halved, so that they follow a changing workload.
+_LONGEST_FIT_INTERVAL = 2048  # Ticks.
+_PASSES = 2  # Features are fitted in turn, so the first takes credit for the others until it is fitted again.
+_FADED = 0.05  # A kind of which fewer visits than this are left in the counts is left out of a fit.
+_HIGHEST_HAZARD = 0.95
+
+LEVELS = 192  # Worths are rounded to this many levels, four for each doubling. The lowest is for a worth of 0.
+_level_of = partial(bisect_left, [0.0, *(2 ** (level / 4 - 35) for level in range(2, LEVELS))])
+
+Features = tuple[int, ...]
+_ByStep = list[float]
 
 
-def kind_of(turns: int, added: int, shared: bool) -> int:
-    """Kinds form a grid: a row for each doubling of `turns`, and a column for each of `added` or for `shared`."""
-    row = 1 + min(turns.bit_length(), 5)
-    return row * _COLUMNS + (0 if shared else min(1 + added.bit_length(), _COLUMNS - 1))
+def step_of(age: float) -> int:
+    return bisect_right(AGES, age) - 1
 
 
-@dataclass(slots=True)
-class _Tally:
-    """For each step of age, how many visits reached it, and how many of those came back during it."""
+@dataclass(slots=True, eq=False)
+class Kind:
+    """The visits that have the same features. One of which only some blocks come back counts as that share of one."""
 
-    reached: list[float] = field(default_factory=lambda: [0.0] * len(AGES))
-    returned: list[float] = field(default_factory=lambda: [0.0] * len(AGES))
+    table: "LifeTable"
+    features: Features
+    reached: _ByStep = field(default_factory=lambda: [0.0] * len(AGES))  # How many visits reached each step of age.
+    returned: _ByStep = field(default_factory=lambda: [0.0] * len(AGES))  # How many of those came back during it.
+    worths: _ByStep | None = None  # None until it is asked for after a fit, as is the next.
+    levels: list[int] | None = None
+
+    def worth(self, age: float) -> float:
+        """The hit density: the hits to expect for each block and second that a visit of this age is still kept."""
+        return (self.worths or self._find_worths())[bisect_right(AGES, age) - 1]
+
+    def find_levels(self) -> list[int]:
+        """For each step of age, the level of the least worth that a visit has on its way there."""
+        self.levels = list(map(_level_of, accumulate(self.worths or self._find_worths(), min)))
+        return self.levels
+
+    def _find_worths(self) -> _ByStep:
+        self.worths = _hit_densities(self.table.hazards(self.features), self.table.least_stay)
+        return self.worths
+
+
+class LifeTable:
+    """The hazards of a family of kinds: the chance that a visit which reaches a step of age comes back during it.
+
+    A kind's hazard is the whole family's, times a factor for each of its features. So a rare kind learns from all the
+    kinds that have a feature in common with it.
+    """
+
+    def __init__(self) -> None:
+        self.kinds: dict[Features, Kind] = {}
+        self.has_returns = False
+        self.least_stay = 0.0  # The usual seconds from one use of the tier to the next.
+        self._first_step = 0  # Nothing has come back earlier. The lists below begin here.
+        self._common: _ByStep = []
+        self._factors: list[dict[int, _ByStep]] = []  # For each pass and feature in turn, by the feature's value.
+
+    def kind(self, features: Features) -> Kind:
+        if features not in self.kinds:
+            self.kinds[features] = Kind(self, features)
+        return self.kinds[features]
+
+    def hazards(self, features: Features) -> _ByStep:
+        """For each step up to the last at which anything has come back."""
+        hazards: Iterable[float] = self._common
+        for factors, value in zip(self._factors, cycle(features)):
+            if value in factors:
+                hazards = map(mul, hazards, factors[value])
+        return [0.0] * self._first_step + [min(hazard, _HIGHEST_HAZARD) for hazard in hazards]
+
+    def fit(self, least_stay: float, *, fade: bool) -> Iterator[None]:
+        """Work out the hazards anew, and then halve the counts if asked to. It yields after each part of the work."""
+        kinds = [kind for kind in self.kinds.values() if max(kind.reached) >= _FADED]
+        all_returned = _totals(kind.returned for kind in kinds)
+        steps = [step for step, count in enumerate(all_returned) if count >= _FADED]
+        span = slice(steps[0], steps[-1] + 1) if steps else slice(0, 0)
+        returned, reached = [kind.returned[span] for kind in kinds], [kind.reached[span] for kind in kinds]
+        common = [back / (total + 1) for back, total in zip(all_returned[span], _totals(reached), strict=True)]
+        yield
+        expected = [list(map(mul, counts, common)) for counts in reached]
+        all_factors = []
+        for values in [*zip(*(kind.features for kind in kinds), strict=True)] * _PASSES if steps else ():
+            yield
+            all_factors.append(factors := _factors(values, returned, expected))
+            expected = [list(map(mul, counts, factors[value])) for counts, value in zip(expected, values, strict=True)]
+        self._first_step, self._common, self._factors = span.start, common, all_factors
+        self.has_returns, self.least_stay = bool(steps), least_stay
+        for kind in self.kinds.values():
+            kind.worths = kind.levels = None
+        yield
+        for kind in kinds if fade else ():
+            kind.reached, kind.returned = ([count / 2 for count in counts] for counts in (kind.reached, kind.returned))
 
 
 class Odds:
-    """A life table for each kind. A visit of which only some blocks come back counts as that share of one."""
+    """Shared prefixes are fitted apart, because any request brings one back, but only one user a conversation."""
 
     def __init__(self) -> None:
-        self._tallies: defaultdict[int, _Tally] = defaultdict(_Tally)
-        self._worths = {STRAY: [-1.0] * len(AGES)}
-        self._next_fit = 0
+        self._conversations, self._shared_prefixes = LifeTable(), LifeTable()
+        self._fitting: Iterator[None] = iter(())
+        self._next_fit, self._next_fade = 0, _HALF_LIFE
+        self._last_time = math.inf
+        self._pauses: deque[float] = deque(maxlen=64)  # The latest times between two uses.
 
-    def worth(self, kind: int, age: int) -> float:
-        """Hits to expect for each block and tick that a visit is kept. It never rises with age."""
-        return self._worths[kind][bisect_right(AGES, age) - 1]
+    @property
+    def has_learnt(self) -> bool:
+        """False until something has come back, and so while every visit is worth 0."""
+        return self._conversations.has_returns or self._shared_prefixes.has_returns
 
-    def began(self, kind: int, now: int) -> None:
-        self.reached(kind, 0, 1.0)
-        if now >= self._next_fit or kind not in self._worths:
-            self._next_fit = now + min(32 + now // 16, _MEMORY)
-            self._fit(bisect_right(AGES, now))
+    def kind_of(self, turns: int, pace: float, gap: float, added: int, shared: bool) -> Kind:
+        """The arguments are a `Visit`'s fields. Each is told apart by its doublings."""
+        features = (step_of(pace) // 2, step_of(gap) // 2, min(turns.bit_length(), 5)) if turns else (-1, -1, 0)
+        if shared:
+            return self._shared_prefixes.kind(features)
+        return self._conversations.kind((*features, min(added.bit_length(), 15)))
 
-    def reached(self, kind: int, step: int, share: float) -> None:
-        reached = self._tallies[kind].reached
-        reached[step] = total = reached[step] + share
-        if total > _MEMORY:
-            reached[step] /= 2
-            self._tallies[kind].returned[step] /= 2
-
-    def returned(self, kind: int, age: int, share: float) -> None:
-        self._tallies[kind].returned[bisect_right(AGES, age) - 1] += share
-
-    def _fit(self, steps: int) -> None:
-        # Shared prefixes are fitted apart, because any request brings one back, but only one user a conversation.
-        families: defaultdict[bool, dict[int, _Tally]] = defaultdict(dict)
-        for kind, tally in self._tallies.items():
-            if kind != STRAY:
-                families[kind % _COLUMNS == 0][kind] = tally
-        for family in families.values():
-            self._worths.update({kind: _worths(hazards) for kind, hazards in _hazards(family, steps).items()})
+    def learn(self, tick: int, time: float) -> None:
+        """Call at each tick. A fit is spread over several, and fits grow rarer as the counts grow."""
+        if time > self._last_time:
+            self._pauses.append(time - self._last_time)
+        self._last_time = time
+        if next(self._fitting, True) and tick >= self._next_fit:
+            self._next_fit = tick + min(32 + tick // 8, _LONGEST_FIT_INTERVAL)
+            if fade := tick >= self._next_fade:
+                self._next_fade = tick + _HALF_LIFE
+            usual = sorted(self._pauses)[: len(self._pauses) * 7 // 8]  # A lull must not count.
+            least_stay = sum(usual) / max(len(usual), 1)
+            tables = self._conversations, self._shared_prefixes
+            self._fitting = chain(*(table.fit(least_stay, fade=fade) for table in tables))
 
 
-def _hazards(family: dict[int, _Tally], steps: int) -> dict[int, list[float]]:
-    """For each kind and step, the chance that a visit that reaches the step comes back during it.
+def _totals(rows: Iterable[_ByStep]) -> _ByStep:
+    return list(map(sum, zip(*rows, strict=True)))
 
-    It starts as the whole family's, and is corrected in turn for the row, the column, the kind and the step.
+
+def _factors(values: Features, returned: list[_ByStep], expected: list[_ByStep]) -> dict[int, _ByStep]:
+    """For each value of one feature, how many times as often its visits came back at each step as was expected.
+
+    The arguments have an item for each kind. A value first gets one factor for all ages, and then a correction for each
+    step. Both are means of gamma-Poisson posteriors, so they are 1 unless the counts differ by more than chance.
     """
-    reached = map(sum, zip(*(tally.reached[:steps] for tally in family.values()), strict=True))
-    returned = map(sum, zip(*(tally.returned[:steps] for tally in family.values()), strict=True))
-    common = [back / (total + 1) for back, total in zip(returned, reached, strict=True)]
-    seen = {kind: sum(tally.returned) for kind, tally in family.items()}
-    expected = {kind: sum(map(mul, tally.reached, common)) for kind, tally in family.items()}
-    scales = dict.fromkeys(family, 1.0)
-    for labels in zip(*((kind // _COLUMNS, kind % _COLUMNS, kind) for kind in family), strict=True):
-        groups = dict.fromkeys(labels, (0.0, 0.0))
-        for label, kind in zip(labels, family, strict=True):
-            groups[label] = groups[label][0] + seen[kind], groups[label][1] + expected[kind] * scales[kind]
-        corrections = dict(zip(groups, _corrections(list(groups.values())), strict=True))
-        for label, kind in zip(labels, family, strict=True):
-            scales[kind] *= corrections[label]
-    cells = [
-        (back, total * hazard * scales[kind])
-        for kind, tally in family.items()
-        for back, total, hazard in zip(tally.returned, tally.reached, common, strict=False)
-    ]
-    each = iter(_corrections(cells))
-    return {kind: [min(hazard * scale * next(each), 0.99) for hazard in common] for kind, scale in scales.items()}
+    rows = defaultdict[int, list[int]](list)
+    for row, value in enumerate(values):
+        rows[value].append(row)
+    seen = [_totals(returned[row] for row in group) for group in rows.values()]
+    due = [_totals(expected[row] for row in group) for group in rows.values()]
+
+    all_seen, all_due = list(map(sum, seen)), list(map(sum, due))
+    scales = _posteriors(all_seen, all_due, _prior_variance([all_seen], [all_due]))
+    due = [[count * scale for count in counts] for counts, scale in zip(due, scales, strict=True)]
+
+    seen, due = list(map(_smoothed, seen)), list(map(_smoothed, due))
+    variance = _prior_variance(seen, due)
+    return {
+        value: [scale * correction for correction in _posteriors(its_seen, its_due, variance)]
+        for value, scale, its_seen, its_due in zip(rows, scales, seen, due, strict=True)
+    }
 
 
-def _corrections(groups: list[tuple[float, float]]) -> Iterable[float]:
-    """For each group's returns, seen and expected, the ratio to believe: the mean of a gamma-Poisson posterior.
+def _prior_variance(seen: list[list[float]], due: list[list[float]]) -> float:
+    """How much more the ratios of seen to expected counts vary than chance explains.
 
-    The prior's variance is how much more the groups differ than chance explains. If they do not, every ratio is 1.
+    Each count is weighed by its noise, as in Pearson's statistic, or the largest would decide alone.
     """
-    excess = sum([(seen - expected) ** 2 - expected for seen, expected in groups])
-    variance = max(excess, 0) / (sum([expected * expected for _, expected in groups]) + 1)
-    return [(seen * variance + 1) / (expected * variance + 1) for seen, expected in groups]
+    pairs = [pair for rows in zip(seen, due, strict=True) for pair in zip(*rows, strict=True)]
+    excess = sum([((count - mean) ** 2 - mean) / (mean + 1) for count, mean in pairs])
+    return max(excess, 0) / (sum([mean * mean / (mean + 1) for _, mean in pairs]) + 1)
 
 
-def _worths(hazards: list[float]) -> list[float]:
-    """The hit density at each step of age. A step is pooled with later, better ones, since waiting reaches those."""
-    spans: list[tuple[float, float, int]] = []
-    waiting = 1.0
+def _posteriors(seen: list[float], due: list[float], variance: float) -> list[float]:
+    return [(count * variance + 1) / (mean * variance + 1) for count, mean in zip(seen, due, strict=True)]
+
+
+def _smoothed(counts: _ByStep) -> _ByStep:
+    """Each step also counts half of what its neighbours saw."""
+    neighbours = zip([0.0, *counts], counts, [*counts[1:], 0.0], strict=False)
+    return [count + (before + after) / 2 for before, count, after in neighbours]
+
+
+def _hit_densities(hazards: _ByStep, least_stay: float) -> _ByStep:
+    """For each step, the most hits for each second of keeping, over all the later ages at which to give up.
+
+    This is a Gittins index. It can rise with age, as the time nears at which such visits usually come back. Every
+    choice is also charged `least_stay` seconds, because a visit that is kept now stays until the next eviction.
+    """
+    waiting, steps = 1.0, []
     for hazard, width in zip(hazards, _WIDTHS, strict=False):
-        hits, time, steps = waiting * hazard, waiting * width * (1 - hazard / 2), 1
-        waiting -= hits
-        while spans and spans[-1][0] * time <= hits * spans[-1][1]:
-            earlier = spans.pop()
-            hits, time, steps = hits + earlier[0], time + earlier[1], steps + earlier[2]
-        spans.append((hits, time, steps))
-    return [hits / time for hits, time, steps in spans for _ in range(steps)] + [0.0] * (len(AGES) - len(hazards))
+        steps.append((waiting * hazard, waiting * width * (1 - hazard / 2), waiting * least_stay))
+        waiting *= 1 - hazard
+    spans: list[tuple[float, float]] = []  # Hits and seconds from here on. The nearest is last, and is the densest.
+    densities = [0.0] * (len(AGES) - len(steps))
+    for hits, seconds, charge in reversed(steps):
+        while spans and spans[-1][0] * seconds >= hits * spans[-1][1]:
+            later = spans.pop()
+            hits, seconds = hits + later[0], seconds + later[1]
+        all_hits, all_seconds = hits, seconds + charge
+        for later_hits, later_seconds in reversed(spans):
+            if later_hits * all_seconds < all_hits * later_seconds:
+                break
+            all_hits, all_seconds = all_hits + later_hits, all_seconds + later_seconds
+        spans.append((hits, seconds))
+        densities.append(all_hits / all_seconds)
+    return densities[::-1]

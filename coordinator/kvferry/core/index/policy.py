@@ -1,18 +1,29 @@
 """What to evict first. Each index has a policy object to itself; docs/eviction.md explains the method."""
 
 import heapq
-from collections.abc import Iterator
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
-from itertools import groupby, repeat
+from itertools import groupby
 from operator import attrgetter
 
-from kvferry.core.index.history import History, Visit
+from kvferry.core.index.history import History
+from kvferry.core.index.leaves import Leaves, QueueEntry
 from kvferry.core.index.runs import UNUSED, NamespaceIndex, Run, Stamp
-from kvferry.core.index.table import untracked
+from kvferry.core.index.visits import Visit, visit_for_known, visit_for_new
 from kvferry.protocol.keys import KEY_SIZE
 
-QueueEntry = tuple[int, Run]  # A run, after the tick that its stamp had when it was offered.
-_Queue = list[QueueEntry]  # A heap. Lists compare by their first items, so the least of several has the oldest run.
+# A prompt that was just stored is spared for this many seconds, or until this share of the tier has been stored.
+_SPARED_SECONDS, _SPARED_SHARE = 1.0, 1 / 16
+# A store may be declined if it needs more than this share of the tier, once the policy has learnt for so many seconds.
+_LARGE_SHARE, _LEARNING_SECONDS = 1 / 12, 60.0
+
+_SWEEP = 12  # How many more leaves are judged for each victim.
+_KEPT_CANDIDATES = 8  # This many of the least worth are judged again for the next store.
+_MAX_NEWCOMERS, _MAX_SPARED = 32, 4096  # The sweep finds any that are dropped beyond these.
+
+_Candidate = tuple[float, int, Run]  # A run, after its worth and the tick of its last use.
 
 
 class Use(Enum):
@@ -27,10 +38,11 @@ class Use(Enum):
 class Lru:
     """Least recently used first. The index offers leaves only, so a prompt goes from its end."""
 
-    def __init__(self) -> None:
-        self._now = 0
-        # Every evictable run, and some that no longer are, by kind and page size and then by namespace. None is empty.
-        self._queues: dict[tuple[int, int], dict[NamespaceIndex, _Queue]] = {}
+    def __init__(self, clock: Callable[[], float] = lambda: 0.0) -> None:
+        """`clock` gives the time in seconds, which must never go back."""
+        self._clock = clock
+        self._tick = 0
+        self._leaves = Leaves()
 
     def start(self, capacity: int) -> None:
         """The tier holds `capacity` bytes."""
@@ -41,100 +53,89 @@ class Lru:
 
     def use(self, runs: list[Run], use: Use) -> None:
         """A load or a store has pinned `runs`, which are consecutive parts of one prompt."""
-        self._now += 1
-        stamp = Stamp(self._now)
+        self._tick += 1
+        stamp = Stamp(self._tick)
         for run in _with_ancestors(runs):
             run.stamp = stamp
 
+    def stored(self, last: Run, size: int) -> None:
+        """A store has room for all its blocks, which end with `last`. It adds `size` bytes."""
+
+    def may_decline(self, size: int) -> bool:
+        """Whether a store of so many bytes should compete for its room, as the `rival` of `victim`."""
+        return False
+
     def age(self, run: Run) -> int:
         """How many ticks ago `run` was last used. It is at least 1."""
-        return self._now - run.stamp.tick + 1
+        return self._tick - run.stamp.tick + 1
 
     def offer(self, run: Run) -> None:
         """`run` has become evictable."""
-        stamp = run.stamp
-        if not run.queued >> stamp.kind & 1:
-            run.queued |= 1 << stamp.kind
-            heapq.heappush(self._queue(stamp.kind, run.namespace), (stamp.tick, run))
+        self._leaves.add(run)
 
     def offer_unused(self, leaves: list[Run]) -> None:
         """Offer all the leaves of a restored namespace. They are in order, and already marked as queued."""
-        self._queue(UNUSED.kind, leaves[0].namespace).extend(zip(repeat(UNUSED.tick), leaves))
+        self._leaves.add_unused(leaves)
 
-    def victim(self, size: int, page_size: int | None = None) -> Run | None:
+    def victim(self, size: int, page_size: int | None = None, rival: Run | None = None) -> Run | None:
         """The run from whose end to free up to `size` bytes, among those of one `page_size` if that is given.
 
-        Offer again what is left of it.
+        `rival` stands for the blocks that want the room. It is the answer if they should rather go without.
         """
-        while oldest := [
-            (kind, min(queues.values()))
-            for (kind, their_size), queues in self._queues.items()
-            if page_size in (None, their_size)
-        ]:
-            kind, queue = self._choose(oldest, size)
-            tick, run = queue[0]
-            if run.evictable and run.stamp.tick == tick:
-                self._pop(kind, queue)
-                return run
-            while queue and not (queue[0][1].evictable and queue[0][1].stamp.tick == queue[0][0]):
-                if (outdated := self._pop(kind, queue)).evictable:
-                    self.offer(outdated)
-        return None
+        return self._leaves.oldest(page_size)
 
     def peek(self, count: int, page_size: int | None = None) -> list[Run]:
-        """The next `count` victims, which stay on offer."""
+        """The next `count` victims."""
         runs: list[Run] = []
         while len(runs) < count and (run := self.victim(0, page_size)):
+            run.pins += 1
             runs.append(run)
         for run in runs:
+            run.pins -= 1
             self.offer(run)
         return runs
 
     def evicted(self, run: Run, blocks: int) -> None:
         """The last `blocks` of a run are about to go."""
 
-    def withdraw(self, namespace: NamespaceIndex) -> list[list[QueueEntry]]:
-        """Hand over the queues of a namespace that has been cleared."""
-        kinds = [kind for (kind, _), queues in self._queues.items() if namespace in queues]
-        return [self._remove_queue(kind, namespace) for kind in kinds]
+    def extra_hits(self) -> dict[float, float]:
+        """How many more blocks would have hit so far at other sizes, which are multiples of the capacity."""
+        return {}
 
-    def _queue(self, kind: int, namespace: NamespaceIndex) -> _Queue:
-        queues = self._queues.setdefault((kind, namespace.page_size), {})
-        if namespace not in queues:
-            queues[namespace] = untracked([])
-        return queues[namespace]
-
-    def _remove_queue(self, kind: int, namespace: NamespaceIndex) -> _Queue:
-        queues = self._queues[kind, namespace.page_size]
-        if len(queues) == 1:
-            del self._queues[kind, namespace.page_size]
-        return queues.pop(namespace)
-
-    def _pop(self, kind: int, queue: _Queue) -> Run:
-        _, run = heapq.heappop(queue)
-        run.queued ^= 1 << kind
-        if not queue:
-            self._remove_queue(kind, run.namespace)
-        return run
-
-    def _choose(self, oldest: list[tuple[int, _Queue]], size: int) -> tuple[int, _Queue]:
-        """The kind and the queue whose first run goes next."""
-        return min([(queue[0][0], kind, queue) for kind, queue in oldest])[1:]
+    def withdraw(self, namespace: NamespaceIndex) -> list[QueueEntry]:
+        """Hand over the leaves of a namespace that has been cleared."""
+        return self._leaves.withdraw(namespace)
 
 
 class Adaptive(Lru):
-    """Evicts what is least likely to come back for the room that it takes, while that keeps it level with LRU."""
+    """Evicts what is least likely to come back for the room that it takes, while that keeps it level with LRU.
+
+    A leaf's worth changes as it ages, so leaves cannot be kept in order of it. The victim is the least of a few
+    candidates: the oldest leaf, the new ones, the next of a sweep over all, and the least of earlier searches.
+    """
 
     def start(self, capacity: int) -> None:
+        self._capacity = capacity
         self._history = History(capacity)
+        self._stored_bytes = 0
+        self._learning_until = math.inf
+        self._has_strays = False  # There has been a stray, which is worth less than any other visit.
+        self._candidates: list[_Candidate] = []  # A heap.
+        self._judged_at = -1  # The tick for which their worths hold.
+        self._newcomers: deque[Run] = deque(maxlen=_MAX_NEWCOMERS)  # Leaves that were offered since the last search.
+        self._spared: deque[Run] = deque(maxlen=_MAX_SPARED)  # The same, for those that were just stored.
 
     def recall(self, namespace: NamespaceIndex, keys: bytes) -> Iterator[tuple[int, int, Stamp]]:
+        self._history.time = self._clock()
         return self._history.recall(keys, namespace.page_size)
 
     def use(self, runs: list[Run], use: Use) -> None:
         """One request gives its blocks one more turn, in however many loads and stores it comes."""
         if not runs:
             return
+        self._history.time = time = self._clock()
+        self._learning_until = min(self._learning_until, time + _LEARNING_SECONDS)
+        self._has_strays |= use is Use.STRAY
         path = _with_ancestors(runs)
         before = path[0].parent.stamp if path[0].parent else None
         last = before if isinstance(before, Visit) else None
@@ -142,7 +143,7 @@ class Adaptive(Lru):
         for old, group in [(old, list(group)) for old, group in groupby(path, attrgetter("stamp"))]:
             blocks = sum([run.blocks for run in group])
             if not isinstance(old, Visit):
-                visit = _visit_for_new(last, group[0].namespace.page_size, use is Use.STRAY)
+                visit = visit_for_new(last, group[0].namespace.page_size, use is Use.STRAY)
                 visit.added += blocks
             else:
                 ongoing = use is not Use.LOAD and (old.loaded or (use is Use.EXTEND and group[-1] is runs[0]))
@@ -150,7 +151,7 @@ class Adaptive(Lru):
                     visit, blocks = old, 0
                 else:
                     self._history.take(old, blocks, returned=not ongoing)
-                    visit = _visit_for_known(last, old, returned=not ongoing)
+                    visit = visit_for_known(last, old, None if ongoing else time)
                     if last and last in visits and visit is not last:
                         last.shared = True
             self._history.lift(visit)
@@ -161,19 +162,89 @@ class Adaptive(Lru):
             visits[visit], last = None, visit
         for visit in reversed(visits):  # LRU would keep the start of a prompt longest.
             self._history.record(visit)
-        self._now = self._history.now
+        self._tick = self._history.tick
+
+    def stored(self, last: Run, size: int) -> None:
+        self._stored_bytes += size
+        if isinstance(visit := last.stamp, Visit) and not visit.stray:
+            share = max(int(self._capacity * _SPARED_SHARE), 1)
+            visit.spared_until = visit.time + _SPARED_SECONDS, self._stored_bytes + share
+
+    def may_decline(self, size: int) -> bool:
+        return size > self._capacity * _LARGE_SHARE and self._clock() >= self._learning_until
+
+    def offer(self, run: Run) -> None:
+        self._leaves.add(run)
+        if not (isinstance(run.stamp, Visit) and self._is_spared(run.stamp, self._history.time)):
+            self._newcomers.append(run)
+        elif not self._spared or self._spared[-1] is not run:
+            self._end_sparing()
+            self._spared.append(run)
+
+    def victim(self, size: int, page_size: int | None = None, rival: Run | None = None) -> Run | None:
+        if (oldest := self._leaves.oldest(page_size)) is None:
+            return None
+        if not (self._history.odds.has_learnt or self._has_strays):
+            return oldest
+        runs = [oldest, rival] if rival else [oldest]
+        least, _, run = min([*self._judge(runs), *self._search(page_size, is_peek=not size)])
+        return run if self._history.affords(min(size, run.blocks * run.namespace.page_size), least) else oldest
 
     def evicted(self, run: Run, blocks: int) -> None:
         if isinstance(run.stamp, Visit):
             self._history.note_evicted(run.stamp, run.keys[-blocks * KEY_SIZE :])
 
-    def _choose(self, oldest: list[tuple[int, _Queue]], size: int) -> tuple[int, _Queue]:
-        worth, now = self._history.odds.worth, self._now
-        least, _, kind, queue = min([(worth(kind, now - heap[0][0]), heap[0][0], kind, heap) for kind, heap in oldest])
-        _, run = queue[0]
-        if self._history.affords(min(size, run.blocks * run.namespace.page_size), least):
-            return kind, queue
-        return super()._choose(oldest, size)
+    def extra_hits(self) -> dict[float, float]:
+        return self._history.sizing.extra_hits()
+
+    def _search(self, page_size: int | None, *, is_peek: bool) -> list[_Candidate]:
+        """The candidate of least worth, if there is one."""
+        self._end_sparing()
+        runs = [*self._leaves.sweep(0 if is_peek else _SWEEP), *self._newcomers]
+        self._newcomers.clear()
+        candidates = self._candidates
+        if self._judged_at != self._tick or len(candidates) > 16 * _SWEEP:
+            runs += [run for *_, run in sorted(candidates)[:_KEPT_CANDIDATES]]
+            self._judged_at = self._tick
+            candidates.clear()
+        for candidate in self._judge(dict.fromkeys(runs)):
+            heapq.heappush(candidates, candidate)
+        while candidates and not _is_usable(candidates[0][2]):
+            heapq.heappop(candidates)
+        if page_size is None:
+            return candidates[:1]
+        return sorted(one for one in candidates if one[2].namespace.page_size == page_size and _is_usable(one[2]))[:1]
+
+    def _end_sparing(self) -> None:
+        """Make newcomers of the first few leaves that are no longer spared."""
+        spared, time = self._spared, self._clock()
+        for _ in range(min(len(spared), _SWEEP)):
+            if spared[0].evictable and isinstance(visit := spared[0].stamp, Visit) and self._is_spared(visit, time):
+                break
+            self._newcomers.append(spared.popleft())
+
+    def _judge(self, runs: Iterable[Run]) -> list[_Candidate]:
+        time, judged = self._clock(), []
+        for run in runs:
+            visit = run.stamp
+            if not isinstance(visit, Visit) or visit.kind is None:
+                worth = -1.0
+            elif visit.spared_until and self._is_spared(visit, time):
+                worth = math.inf
+            else:
+                worth = visit.kind.worth(time - visit.time)
+            if run.offsets:
+                judged.append((worth, visit.tick, run))
+        return judged
+
+    def _is_spared(self, visit: Visit, time: float) -> bool:
+        if visit.spared_until and (time >= visit.spared_until[0] or self._stored_bytes >= visit.spared_until[1]):
+            visit.spared_until = None
+        return visit.spared_until is not None
+
+
+def _is_usable(run: Run) -> bool:
+    return run.evictable and not run.namespace.cleared
 
 
 def _with_ancestors(runs: list[Run]) -> list[Run]:
@@ -184,32 +255,6 @@ def _with_ancestors(runs: list[Run]) -> list[Run]:
         run = run.parent
         before.append(run)
     return before[::-1] + runs
-
-
-def _visit_for_new(last: Visit | None, page_size: int, stray: bool) -> Visit:
-    """New blocks go on with the conversation before them. At a fork, only the first branch inherits its turns."""
-    if last is None:
-        return Visit(page_size=page_size, stray=stray)
-    source, last.source = last.source, None
-    if not last.shared:
-        return last
-    return Visit(page_size=page_size, turns=last.turns if source and not source.shared else 0)
-
-
-def _visit_for_known(last: Visit | None, old: Visit, returned: bool) -> Visit:
-    """Blocks taken from `old` rejoin those that were taken just before them. If some stay behind, here is a fork."""
-    if last and (last.source is old or (old.stray and not last.shared) or _alike(last.source, old)):
-        visit = last
-    else:
-        visit = Visit(page_size=old.page_size, turns=old.turns + returned)
-    visit.source, old.source = old, None
-    visit.shared = old.shared or old.blocks > 0
-    return visit
-
-
-def _alike(head: Visit | None, rest: Visit) -> bool:
-    """Whether one request left both, of one kind. They are merged, or a loop that keeps forking would pile up."""
-    return head is not None and head.kind == rest.kind and head.tick == rest.tick + 1
 
 
 POLICIES = {"adaptive": Adaptive, "lru": Lru}

@@ -60,7 +60,7 @@ class Contents(NamedTuple):
             _pack(self.offsets.view(f"V{OFFSET_SIZE}"), lengths),
             repeat(UNUSED),
             repeat(True),
-            (is_leaf.astype(numpy.int64) << UNUSED.kind).tolist(),
+            is_leaf.tolist(),
         )
         runs = numpy.fromiter(made, object, len(lengths))
         linked = numpy.flatnonzero(parents >= 0)

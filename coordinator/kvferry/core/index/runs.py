@@ -14,10 +14,9 @@ from kvferry.protocol.keys import KEY_SIZE
 
 
 class Stamp(msgspec.Struct, eq=False, gc=False):
-    """A policy's note on the runs that were last used together. They are evicted by kind, and in a kind by age."""
+    """A policy's note on the runs that were last used together. Later uses have higher ticks."""
 
     tick: int = 0
-    kind: int = 0
 
 
 UNUSED = Stamp()  # The stamp of runs that have not been used since this process started.
@@ -35,7 +34,7 @@ class Run(msgspec.Struct, eq=False, gc=False):
     offsets: bytes  # Its pages, packed. Unlike an array, a string is hidden from the garbage collector too.
     stamp: Stamp
     ready: bool = False  # Every rank has written its pages.
-    queued: int = 0  # One bit for each kind in whose queue the policy has an entry for it.
+    queued: bool = False  # The policy's `Leaves` has an entry for it.
     parent: "Run | None" = None
     children: "dict[Run, None] | None" = None  # An ordered set. None for a leaf, which saves memory.
     stored_at: float = -math.inf

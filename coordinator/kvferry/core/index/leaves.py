@@ -1,0 +1,86 @@
+"""The runs that can be evicted, which are the unpinned leaves of the tree, in the order of their last use."""
+
+import heapq
+from itertools import repeat
+
+from kvferry.core.index.runs import UNUSED, NamespaceIndex, Run
+from kvferry.core.index.table import untracked
+
+QueueEntry = tuple[int, Run]  # A run, after the tick that its stamp had when it was added.
+_Queue = list[QueueEntry]  # A heap. Lists compare by their first items, so the least of several has the oldest run.
+
+
+class Leaves:
+    """An entry is not touched when its run is pinned, used or evicted. It is put right when it is next looked at."""
+
+    def __init__(self) -> None:
+        self._queues: dict[NamespaceIndex, _Queue] = {}  # None of them is empty.
+        self._unswept: list[NamespaceIndex] = []  # The present sweep has yet to finish these. It is in the last.
+        self._position = 0
+
+    def add(self, run: Run) -> None:
+        if not run.queued:
+            run.queued = True
+            heapq.heappush(self._queue(run.namespace), (run.stamp.tick, run))
+
+    def add_unused(self, leaves: list[Run]) -> None:
+        """Add all the leaves of a restored namespace. They are in order, and already marked as queued."""
+        self._queue(leaves[0].namespace).extend(zip(repeat(UNUSED.tick), leaves))
+
+    def withdraw(self, namespace: NamespaceIndex) -> list[QueueEntry]:
+        return self._queues.pop(namespace, [])
+
+    def oldest(self, page_size: int | None = None) -> Run | None:
+        """The least recently used, among those of one `page_size` if that is given."""
+        while queues := [queue for one, queue in self._queues.items() if page_size in (None, one.page_size)]:
+            queue = min(queues)
+            if _is_current(queue[0]):
+                return queue[0][1]
+            while queue and not _is_current(queue[0]):
+                self._renew(queue, 0)
+        return None
+
+    def sweep(self, count: int) -> list[Run]:
+        """Up to `count` runs, going on from where the last call stopped. So every run has its turn."""
+        runs: list[Run] = []
+        may_restart = True
+        while count > 0 and (self._unswept or may_restart):
+            if not self._unswept:
+                self._unswept, may_restart = list(self._queues), False
+                continue
+            queue = self._queues.get(self._unswept[-1], [])
+            while count > 0 and self._position < len(queue):
+                tick, run = queue[self._position]
+                if tick == run.stamp.tick and run.evictable:
+                    runs.append(run)
+                    self._position += 1
+                else:
+                    self._renew(queue, self._position)
+                count -= 1
+            if self._position >= len(queue):
+                self._unswept.pop()
+                self._position = 0
+        return runs
+
+    def _queue(self, namespace: NamespaceIndex) -> _Queue:
+        if namespace not in self._queues:
+            self._queues[namespace] = untracked([])
+        return self._queues[namespace]
+
+    def _renew(self, queue: _Queue, position: int) -> None:
+        """Take out an outdated entry, and make a new one if its run can still be evicted."""
+        _, run = queue[position]
+        while position:  # Moving its ancestors down keeps the heap in order, and leaves a spare copy of the root.
+            queue[position] = queue[parent := (position - 1) // 2]
+            position = parent
+        heapq.heappop(queue)
+        run.queued = False
+        if run.evictable:
+            self.add(run)
+        elif not queue:
+            del self._queues[run.namespace]
+
+
+def _is_current(entry: QueueEntry) -> bool:
+    tick, run = entry
+    return tick == run.stamp.tick and run.evictable
