@@ -127,6 +127,15 @@ class Coordinator:
         assert host.free + host.cached + host.reserved + host.quarantined == host.ceiling
         assert min(host.free, host.cached, host.reserved, host.quarantined, self.index.pins) >= 0
         assert self.core.transfer_context.live_copies >= 0
+        self._check_pins()
+
+    def _check_pins(self):
+        pins, pinned = self.core.pins, set()
+        for (namespace, _), pin in pins._pins.items():
+            keys = split(pin.keys)
+            assert namespace.cleared or self.index.lookup(namespace, pin.keys) == len(keys), "a pinned block has gone"
+            pinned.update((namespace, key) for key in keys)
+        assert sum(namespace.page_size for namespace, _ in pinned) == pins.size <= pins.ceiling, "pins are miscounted"
 
     def step(self, *, between_writes):
         """A point at which the process may be killed: before an event, an answer, or a write to shared memory."""

@@ -111,6 +111,25 @@ class Engine:
 
         self.connection.call(*(("claim_from", handoff, host) if host else ("claim", handoff)), then=claimed)
 
+    def hint(self, keys):
+        """Prefetch, pin or unpin. `Coordinator` checks after each event that what is pinned stays."""
+        rng, now = self._world.rng, self._world.now
+        method, name = rng.choice(["prefetch", "pin", "pin", "unpin"]), rng.choice([b"a", b"b", keys.packed[-16:]])
+        arguments = {
+            "prefetch": [keys.packed, keys.parent, now],
+            "pin": [keys.packed, keys.parent, now, name, rng.choice([0.01, 1.0, 20.0])],
+            "unpin": [name],
+        }
+
+        def answered(error, count):
+            self._world.seen[f"{method}: {type(error).__name__ if error else 'some' if count else 'none'}"] += 1
+
+        def check_in_pool(count):
+            assert method == "unpin" or self._world.index.lookup(self._namespace(), keys.packed) >= count
+
+        if self.joined:
+            self.connection.call(method, *arguments[method], then=answered, at_answer=check_in_pool)
+
     def cancel_one(self):
         if self.transfers:
             self.connection.call("cancel", self._world.rng.choice(list(self.transfers)))

@@ -62,6 +62,7 @@ class Episode:
         world = self.world
         core, host = world.core, world.index.account
         assert (world.index.pins, host.reserved, host.quarantined) == (0, 0, 0), "pins or pages were left over"
+        assert not any([core.pins, core.pins.size])
         assert not any([core.handoffs.gate.held, core.lost_ranks, core.host.room, core.host._waiting_for])
         assert not any([core.transfer_context.live_copies, core.tiers.runs_being_read, core.tiers.writing])
         for replica in core.replicas.values():
@@ -106,7 +107,7 @@ class Faults(Episode):
         rng = self.rng
         engine = rng.choice(self.engines)
         keys = self.prompt(engine.model)
-        action = rng.choices(["store", "load", "lookup", "hand off"], [8, 8, 2, 2])[0]
+        action = rng.choices(["store", "load", "lookup", "hand off", "hint"], [8, 8, 2, 2, 2])[0]
         if action == "hand off":
             engine.hand_off(keys, rng.choice([other for other in self.engines if other.model is engine.model]))
         else:

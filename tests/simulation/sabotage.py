@@ -6,6 +6,7 @@ from kvferry.core.adoption import Adoption
 from kvferry.core.epochs import Epochs
 from kvferry.core.fleet.clears import Confirmed, FleetClears
 from kvferry.core.index.evictor import Evictor
+from kvferry.core.index.index import Index, ReadPin
 from kvferry.core.index.record import PoolRecord
 from kvferry.core.lost_ranks import LostRanks
 from kvferry.core.tier_operations import TierOperations
@@ -86,6 +87,10 @@ def reuse_pages_of_late_reads():
     return patch.object(TierOperations, "_end", end_once)
 
 
+def let_pins_hold_nothing():
+    return patch.object(Index, "hold", lambda _, namespace, keys: ReadPin(namespace))
+
+
 SABOTAGES = {
     sabotage.__name__: sabotage
     for sabotage in (
@@ -99,5 +104,6 @@ SABOTAGES = {
         confirm_clears_unheard,
         keep_entries_after_an_absence,
         reuse_pages_of_late_reads,
+        let_pins_hold_nothing,
     )
 }

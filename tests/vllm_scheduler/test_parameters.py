@@ -33,11 +33,11 @@ def test_a_mistake_is_reported_and_its_request_is_not_stored(vllm, coordinator, 
     for number, params in enumerate(mistakes):
         blocks, answer = stored_blocks(engine, coordinator, number, params)
         assert blocks == 0
-        assert "kvferry_store" in answer["kvferry_warning"]
+        assert "kvferry_" in answer["kvferry_warning"]
         assert answer["kvferry_warning"].isprintable()
         assert len(answer["kvferry_warning"]) < 200
     assert engine.counters["bad_parameters"] == len(mistakes)
-    assert "there is no parameter 'kvferry_stor'" in vllm_log.text
+    assert "there is no parameter 'kvferry_stor'; did you mean kvferry_store?" in vllm_log.text
     assert vllm_log.text.count("not storing request") < len(mistakes)
 
 

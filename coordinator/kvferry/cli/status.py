@@ -139,6 +139,9 @@ def _holdings(status: Status) -> Iterator[str]:
     yield f"Blocks in host {status.blocks:,}, pins {status.pins:,}, gate {status.handoffs} of {status.gate_capacity}"
     if status.reserving:
         yield f"The last {Size(status.reserving)} of the host pool is still being reserved"
+    if status.pinned_prefixes:
+        size, ceiling = Size(status.pinned_bytes), Size(status.pin_ceiling)
+        yield f"Pinned prefixes {status.pinned_prefixes:,}, with {size} of at most {ceiling}"
     for state, owners in ("Reserved", status.ledger.owners), ("Quarantined", status.ledger.quarantine):
         for owner, amounts in owners.items():
             if owner != "host pool":  # it has a row of its own

@@ -21,8 +21,16 @@ from kvferry.errors import TimedOut, Unavailable
 from kvferry.logs import Tagged
 from kvferry.manager.deadline import Deadline
 from kvferry.manager.link import REPLY_TIMEOUT, RETRY_INTERVAL
-from kvferry.protocol.keys import Keys, bind_hashes, make_keys
-from kvferry.protocol.messages import LONGEST_SETTING, MAX_KEYS, MAX_SEPARATE_KEYS, MAX_SETTINGS, Presence
+from kvferry.protocol.keys import KEY_SIZE, Keys, bind_hashes, make_keys
+from kvferry.protocol.messages import (
+    DEFAULT_PIN_SECONDS,
+    LONGEST_PIN,
+    LONGEST_SETTING,
+    MAX_KEYS,
+    MAX_SEPARATE_KEYS,
+    MAX_SETTINGS,
+    Presence,
+)
 from kvferry.protocol.replica import Geometry, Replica
 
 _OPTIONAL_WAIT = 5.0  # For the ranks, when the coordinator is there but is not required.
@@ -212,6 +220,35 @@ class Client:
         """Cache the blocks, which must not change meanwhile. The future gives how many leading ones are now cached."""
         return self._transfer("store", keys, block_ids)
 
+    def prefetch(self, keys: Iterable[bytes]) -> Future[int]:
+        """Bring a prefix from the lower tiers into host memory. The future gives how many leading blocks are there."""
+        return self._hint("prefetch", self._checked(keys))
+
+    def pin(self, keys: Iterable[bytes], ttl: float = DEFAULT_PIN_SECONDS, *, name: str | None = None) -> int:
+        """Keep the leading cached blocks in host memory for `ttl` seconds, and return how many those are.
+
+        Blocks that only a lower tier has are prefetched first. Raises `Overloaded`, and pins nothing, at the ceiling.
+        A pin is known by its `name`, or else by its keys. Pinning it again replaces it, but never shortens its time.
+        """
+        return self.pin_async(keys, ttl, name=name).result()
+
+    def pin_async(
+        self, keys: Iterable[bytes], ttl: float = DEFAULT_PIN_SECONDS, *, name: str | None = None
+    ) -> Future[int]:
+        """`pin`, for a caller that must not wait. It covers the stores that this client has already submitted."""
+        if not 0 < ttl <= LONGEST_PIN:
+            raise ValueError(f"ttl is {ttl!r}; give a number of seconds above 0 and up to {LONGEST_PIN:g}")
+        chain = self._checked(keys)
+        return self._hint("pin", chain, _pin_name(chain, name), float(ttl))
+
+    def unpin(self, keys: Iterable[bytes] = (), *, name: str | None = None) -> int:
+        """End the pin that was made with these very keys, or with this name. Returns its blocks, or 0 if it is gone."""
+        return self.unpin_async(keys, name=name).result()
+
+    def unpin_async(self, keys: Iterable[bytes] = (), *, name: str | None = None) -> Future[int]:
+        pin = _pin_name(self._checked(keys), name)
+        return self._failed() if self._geometry is None else self._connection.submit("unpin", pin)
+
     def admit(self, ttl: float = 60.0) -> Ticket:
         """Take a place in the gate for a request that will be published, or raise `Overloaded`.
 
@@ -305,6 +342,11 @@ class Client:
         follow_current_streams()
         return self._connection.submit(method, chain.packed, chain.parent, blocks, self._connection.now())
 
+    def _hint(self, method: str, chain: Keys, *arguments: object) -> Future[int]:
+        if self._geometry is None:
+            return self._failed()
+        return self._connection.submit(method, chain.packed, chain.parent, self._connection.now(), *arguments)
+
     def _not_joined(self) -> Unavailable:
         return Unavailable("the client has yet to meet a coordinator and the replica's ranks")
 
@@ -383,6 +425,11 @@ def _shortened(text: str) -> str:
     if len(encoded) <= LONGEST_SETTING:
         return encoded.decode()
     return f"{encoded.decode()[: LONGEST_SETTING - 20]}... {hashlib.sha256(encoded).hexdigest()[:16]}"
+
+
+def _pin_name(chain: Keys, name: str | None) -> bytes:
+    """A digest is longer than a key, so a name never stands for the pin of some keys."""
+    return chain.packed[-KEY_SIZE:] if name is None else hashlib.sha256(name.encode(errors="surrogatepass")).digest()
 
 
 def _listed(block_ids: Any) -> list[int]:

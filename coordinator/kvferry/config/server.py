@@ -52,6 +52,7 @@ class CoordinatorConfig(Section, frozen=True):
 class HostConfig(Section, frozen=True):
     size: Size = Size(512 << 20)
     policy: str = DEFAULT_POLICY
+    pin_share: Annotated[float, Meta(ge=0, le=0.9)] = 0.5  # The most of the pool that clients' pins may hold.
 
 
 class DiskConfig(Section, frozen=True):

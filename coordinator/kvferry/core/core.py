@@ -13,6 +13,7 @@ from kvferry.core.index.misses import Misses
 from kvferry.core.ledger import Ledger
 from kvferry.core.lost_ranks import LostRanks
 from kvferry.core.models import Models
+from kvferry.core.pins import PinTable
 from kvferry.core.replicas import ReplicaGroup
 from kvferry.core.task_list import TaskList
 from kvferry.core.tier import Tier
@@ -42,6 +43,7 @@ class Core:
         stall_timeout: float,
         handoff_capacity: int,
         record_latency: Callable[[str, float], None],
+        pin_share: float = 0.5,
         replica_task_list: Callable[[GroupName, int, int], TaskList] = lambda _, size, first: TaskList(size, first),
     ) -> None:
         """`replica_task_list` gets a replica's name, its size and its first task id. The timeline gives its own."""
@@ -50,7 +52,10 @@ class Core:
         self.tiers = TierManager(timers, self.host, tiers, counters, misses)
         self.record = index.record
         self.models = Models(index.record)
-        self.transfer_context = TransferContext(timers, self.host, self.tiers, self.models, counters, record_latency)
+        self.pins = PinTable(timers, self.host, pin_share)
+        self.transfer_context = TransferContext(
+            timers, self.host, self.tiers, self.models, self.pins, counters, record_latency
+        )
         self.handoffs = HandoffTable(timers, self.host, counters, handoff_capacity)
         self.lost_ranks = LostRanks(timers)
         self.traffic = Traffic()

@@ -162,6 +162,7 @@ class Clear(Operation):
             self._count("host", name, host.index.clear(name))
             for tier in tiers:
                 tier.clear(name, partial(self._on_tier_cleared, tier.name, name, recorded.add()))
+        self._context.pins.remove_cleared()
         self._report.handoffs = self.handoffs.clear(models)
         for replica in replicas:
             replica.void_transfers(recorded.add())

@@ -11,6 +11,7 @@ from kvferry.core.handoffs import Stage
 from kvferry.core.ledger import Token
 from kvferry.core.loads import Load
 from kvferry.core.operations import Clear, Operation, Pause, Phase, Resume
+from kvferry.core.prefetches import Pinning, Prefetch
 from kvferry.core.replicas import ReplicaGroup
 from kvferry.core.requests import Request
 from kvferry.core.stores import Store
@@ -26,7 +27,15 @@ from kvferry.errors import (
     Unavailable,
 )
 from kvferry.protocol.keys import KEY_SIZE, Keys
-from kvferry.protocol.messages import ID_SIZE, LONGEST_SETTING, MAX_KEYS, MAX_SEPARATE_KEYS, MAX_SETTINGS, FenceTask
+from kvferry.protocol.messages import (
+    ID_SIZE,
+    LONGEST_PIN,
+    LONGEST_SETTING,
+    MAX_KEYS,
+    MAX_SEPARATE_KEYS,
+    MAX_SETTINGS,
+    FenceTask,
+)
 from kvferry.protocol.ranks import GroupName
 from kvferry.protocol.replica import Geometry, KVSpec
 from kvferry.units import Size
@@ -171,6 +180,22 @@ class ClientSession(_ReplicaSession):
     def store(self, request: Request, keys: bytes, parent: bytes, blocks: bytes, submitted: float) -> None:
         self._start_or_shed(Store, request, Keys(keys, parent), blocks, submitted)
 
+    def prefetch(self, request: Request, keys: bytes, parent: bytes, submitted: float) -> None:
+        if submission := self._check_hint(request, Keys(keys, parent), submitted):
+            Prefetch(self._core.transfer_context, self.group, submission).start()
+
+    def pin(self, request: Request, keys: bytes, parent: bytes, submitted: float, name: bytes, seconds: float) -> None:
+        if not 0 < seconds <= LONGEST_PIN or len(name) > 2 * KEY_SIZE:
+            raise BadRequest(f"a pin needs a short name, and a time above 0 and up to {LONGEST_PIN:g} s")
+        if submission := self._check_hint(request, Keys(keys, parent), submitted):
+            pinning = Pinning(self._core.transfer_context, self.group, submission)
+            pinning.name, pinning.seconds = name, seconds
+            pinning.start()
+
+    def unpin(self, request: Request, name: bytes) -> None:
+        namespace = self._core.transfer_context.namespace_of(self.group) if self.group.geometry else None
+        request.reply(self._core.pins.remove(namespace, name) if namespace else 0)
+
     def cancel(self, request: Request, transfer_request_id: int) -> None:
         if transfer := self.group.transfers.get((self, transfer_request_id)):
             self._core.counters["cancelled_transfers"] += 1
@@ -282,11 +307,26 @@ class ClientSession(_ReplicaSession):
         replica = self.group
         if len(blocks) != _count_keys(keys.packed) * ID_SIZE or _count_keys(keys.parent) > 1:
             raise BadRequest("a transfer needs one block id for each key, and at most one parent")
-        if (self, request.id) in replica.transfers or self not in replica.epochs.confirmed:
-            raise BadRequest("a transfer needs a request id of its own, on the connection for transfers")
+        submission = self._new_submission(request, keys, blocks, submitted)
         limit = replica.check_serving().blocks
         if max(memoryview(blocks).cast("Q"), default=0) >= limit:
             raise BadRequest(f"a block id is out of range: {replica.label} has {limit} blocks")
+        return submission
+
+    def _check_hint(self, request: Request, keys: Keys, submitted: float) -> Submission | None:
+        """A hint needs no rank. It gets 0 at once if it has to be shed, which is as early as for a store."""
+        if _count_keys(keys.parent) > 1:
+            raise BadRequest("a hint has at most one parent")
+        has_room = len(self.group.transfers) < MAX_TRANSFERS[Store]
+        if _count_keys(keys.packed) and self.group.geometry and has_room and self._core.has_lease:
+            return self._new_submission(request, keys, b"", submitted)
+        request.reply(0)
+        return None
+
+    def _new_submission(self, request: Request, keys: Keys, blocks: bytes, submitted: float) -> Submission:
+        replica = self.group
+        if (self, request.id) in replica.transfers or self not in replica.epochs.confirmed:
+            raise BadRequest("a transfer needs a request id of its own, on the connection for transfers")
         return Submission(self, request, keys, blocks, replica.epochs.confirmed[self], submitted)
 
 

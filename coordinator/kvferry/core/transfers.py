@@ -21,6 +21,7 @@ from kvferry.core.host_pool import HostPool
 from kvferry.core.index.index import ReadPin
 from kvferry.core.index.runs import NamespaceIndex, Run
 from kvferry.core.models import Models
+from kvferry.core.pins import PinTable
 from kvferry.core.replicas import ReplicaGroup, RunningCopy
 from kvferry.core.requests import Request
 from kvferry.core.tier_manager import TierManager
@@ -51,6 +52,7 @@ class TransferContext:
     host: HostPool
     tiers: TierManager
     models: Models
+    pins: PinTable
     counters: Counter[str]
     record_latency: Callable[[str, float], None]  # Gets the kind of call that has just ended, and when it began.
     live_copies: int = 0  # The copies of the transfers that have not been stopped.
@@ -74,6 +76,7 @@ class Submission(NamedTuple):
 class Transfer(ABC):
     to_host: bool
     room_priority: int  # Lower numbers get free pages first.
+    is_timed = True  # It counts in the latency of stores or loads.
 
     def __init__(self, context: TransferContext, replica: ReplicaGroup, submission: Submission) -> None:
         self.state = State.RUNNING
@@ -249,4 +252,5 @@ class Transfer(ABC):
             request.fail(outcome)
         else:
             request.reply(outcome)
-        self._context.record_latency("store" if self.to_host else "load", self._submission.submitted)
+        if self.is_timed:
+            self._context.record_latency("store" if self.to_host else "load", self._submission.submitted)

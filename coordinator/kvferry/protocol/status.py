@@ -94,6 +94,9 @@ class Status(msgspec.Struct):
     reserving: int = 0  # Bytes of the host pool that have yet to get their memory.
     not_sharing: list[Difference] = []
     estimates: list[Estimate] = []
+    pinned_prefixes: int = 0  # Those that clients have pinned for a time.
+    pinned_bytes: int = 0
+    pin_ceiling: int = 0
 
 
 class ClearReport(msgspec.Struct):

@@ -80,6 +80,7 @@ class Assembly:
                 misses=misses,
                 stall_timeout=config.coordinator.stall_timeout,
                 handoff_capacity=config.handoff.capacity,
+                pin_share=config.host.pin_share,
                 record_latency=self.meter.record_latency,
                 **options,
             )

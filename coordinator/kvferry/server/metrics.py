@@ -22,6 +22,7 @@ _PLAIN_COUNTERS = {
     "cancelled_transfers": "Transfers that their client cancelled",
     "shed_loads": "Loads refused because their replica had too many transfers",
     "declined_blocks": "Blocks of large stores that were worth less than what they would have evicted",
+    "refused_pins": "Pins that were refused at one of their limits",
     "crashes": "Coordinators that ended without closing this pool, which a later one then adopted",
     "adopted_blocks": "Blocks that this coordinator took over from an earlier one",
     "refused_connections": "Connections refused for their key or their protocol, or at the limit",
@@ -86,6 +87,7 @@ def _gauges(status: Status) -> Iterator[Metric]:
         ("reserving_bytes", "Bytes of the host pool that have yet to get their memory", status.reserving),
         ("replicas_not_sharing", "Pairs of replicas with one name and different identities", len(status.not_sharing)),
         ("pins", "Pins on the host pool's blocks", status.pins),
+        ("pinned_bytes", "Bytes of the prefixes that clients have pinned for a time", status.pinned_bytes),
         ("gate_tickets", "Handoffs between admission and delivery", status.handoffs),
         ("gate_capacity_tickets", "The most handoffs that the gate admits", status.gate_capacity),
     ):

@@ -35,6 +35,7 @@ _CACHE_METHODS = (
     "store",
     "cancel",
 )
+_HINT_METHODS = ("prefetch", "pin", "unpin")
 _HANDOFF_METHODS = (
     "admit",
     "watch",
@@ -70,7 +71,9 @@ def register_sessions(core: Core, host: Host) -> None:
     )
     register("worker", partial(_Worker, core, host), exposed=(*GROUP_METHODS, "locate", "send_pool", "fence"))
     register(
-        "client", partial(_Client, core, host), exposed=(*GROUP_METHODS, "locate", *_CACHE_METHODS, *_HANDOFF_METHODS)
+        "client",
+        partial(_Client, core, host),
+        exposed=(*GROUP_METHODS, "locate", *_CACHE_METHODS, *_HINT_METHODS, *_HANDOFF_METHODS),
     )
     register("admin", lambda wire: _Admin(core, host), exposed=_ADMIN_METHODS)
     register("recorder", lambda wire: RecorderSession(core.traffic), exposed=("fetch",))

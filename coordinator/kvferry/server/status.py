@@ -50,6 +50,9 @@ def status_of(core: Core, meter: Meter) -> Status:
         since_start=between(meter.first, now, list(tiers)),
         metrics_url=None,
         version=str(Version()),
+        pinned_prefixes=len(core.pins),
+        pinned_bytes=core.pins.size,
+        pin_ceiling=core.pins.ceiling,
         estimates=_estimates(core),
         not_sharing=list(differences(replicas, identities, core.models)),
     )

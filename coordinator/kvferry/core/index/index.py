@@ -163,6 +163,13 @@ class Index:
         self.record.note_used(namespace.page_size, pin.pages[-1:].tobytes())
         return pin
 
+    def hold(self, namespace: NamespaceIndex, keys: bytes) -> ReadPin:
+        """Pin the leading ready blocks and no others, without counting that as a use."""
+        pin = ReadPin(namespace)
+        for match in namespace.ready_prefix(keys):
+            self._pin_run(pin, self._cut_after(match))
+        return pin
+
     def pin_more(self, pin: ReadPin, keys: bytes) -> Pages:
         """Add the leading ready blocks to a pin, without counting that as a use, and return their pages."""
         pages = no_pages()

@@ -61,6 +61,10 @@ class CacheGroup:
         )
         return keys[1:] if blocks.starts_with_parent else keys
 
+    def pin_name(self, name: str) -> str:
+        """Groups may share a namespace, and each needs a pin of its own."""
+        return f"{self._settings} {name}"
+
     def block_table(self, state: RequestState, blocks: range) -> list[Any]:
         found: list[Any] = self._manager.req_to_blocks[state.id][blocks.start : blocks.stop]
         return found

@@ -56,6 +56,9 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Any) -> None:
         """This can only be another connector's. The base class would refuse it with pipeline parallelism."""
 
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.receive(request)
+
     def may_load_async(self, request: Any) -> bool:
         return True
 
@@ -78,7 +81,7 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):
     request_finished = request_finished_all_groups
 
     def has_pending_push_work(self) -> bool:
-        return bool(self._scheduler.stores) or self._scheduler.monitor.wants_step
+        return bool(self._scheduler.stores or self._scheduler.pins) or self._scheduler.monitor.wants_step
 
     def has_pending_block_frees(self) -> bool:
         return self._scheduler.stores.will_free_blocks

@@ -1,24 +1,26 @@
 """What the scheduler half remembers about each request, and the parameters that a request may give it."""
 
+import difflib
 import reprlib
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kvferry.engines.vllm.hashes import RequestHashes
+from kvferry.engines.vllm.hints import PIN, PIN_NAME, PREFETCH, UNPIN, BadParameter, Hints, read_hints
 from kvferry.manager.deadline import Deadline
 
 STORE_PARAMETER, HANDOFF_PARAMETER, WARNING_PARAMETER = "kvferry_store", "kvferry_handoff", "kvferry_warning"
 NEVER_STORE = -1  # an `oldest_step` that is before any weights
 
-_MEANINGS = dict.fromkeys(("true", "yes", "on", "1", "1.0", "none", "null"), True) | dict.fromkeys(
-    ("false", "no", "off", "0", "0.0"), False
-)
+_PARAMETERS = (STORE_PARAMETER, PIN, PIN_NAME, UNPIN, PREFETCH, HANDOFF_PARAMETER, WARNING_PARAMETER)
+_TRUE, _FALSE = ("true", "yes", "on", "1", "1.0"), ("false", "no", "off", "0", "0.0")
 
 
 class Parameters(NamedTuple):
     """What a request's `kv_transfer_params` ask for."""
 
+    hints: Hints
     store: bool = True
     prefill_only: bool = False  # `do_remote_decode`
     decode_only: bool = False  # `do_remote_prefill`
@@ -29,16 +31,25 @@ class Parameters(NamedTuple):
 def read_parameters(request: Any) -> Parameters:
     """A request with a mistake is not stored, because the mistake may be an attempt to forbid that."""
     given = request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
-    value, mistake = given.get(STORE_PARAMETER), None
-    store = _MEANINGS.get(str(value).strip().lower()) if isinstance(value, str | int | float | None) else None
-    if store is None:
-        mistake = f"{STORE_PARAMETER} must be true or false, not {reprlib.repr(value)}"
-    for name in filter(_is_for_kvferry, given.keys() - {STORE_PARAMETER, HANDOFF_PARAMETER, WARNING_PARAMETER}):
-        mistake = f"there is no parameter {reprlib.repr(name)}; did you mean {STORE_PARAMETER}?"
-    for name in filter(_is_for_kvferry, (request.sampling_params and request.sampling_params.extra_args) or ()):
-        mistake = f"{reprlib.repr(name)} belongs inside kv_transfer_params"
     roles = bool(given.get("do_remote_decode")), bool(given.get("do_remote_prefill"))
-    return Parameters(bool(store) and not mistake, *roles, given.get(HANDOFF_PARAMETER), mistake)
+    try:
+        for name in filter(_is_for_kvferry, given.keys() - _PARAMETERS):
+            (nearest,) = difflib.get_close_matches(str(name)[:40].lower(), _PARAMETERS, n=1, cutoff=0)
+            raise BadParameter(f"there is no parameter {reprlib.repr(name)}; did you mean {nearest}?")
+        for name in filter(_is_for_kvferry, (request.sampling_params and request.sampling_params.extra_args) or ()):
+            raise BadParameter(f"{reprlib.repr(name)} belongs inside kv_transfer_params")
+        hints = read_hints(request, given, prefetch=_flag(given, PREFETCH, default=False))
+        return Parameters(hints, _flag(given, STORE_PARAMETER, default=True), *roles, given.get(HANDOFF_PARAMETER))
+    except BadParameter as mistake:
+        return Parameters(Hints(), False, *roles, given.get(HANDOFF_PARAMETER), str(mistake))
+
+
+def _flag(given: dict[str, Any], name: str, *, default: bool) -> bool:
+    value = given.get(name)
+    text = str(value).strip().lower() if isinstance(value, str | int | float | None) else ""
+    if text not in (*_TRUE, *_FALSE, "none", "null"):
+        raise BadParameter(f"{name} must be true or false, not {reprlib.repr(value)}")
+    return text in _TRUE or (default and text not in _FALSE)
 
 
 def _is_for_kvferry(name: object) -> bool:

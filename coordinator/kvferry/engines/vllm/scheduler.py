@@ -32,6 +32,7 @@ from kvferry.engines.vllm.messages import (
 )
 from kvferry.engines.vllm.metrics import Counters
 from kvferry.engines.vllm.monitoring import Monitor
+from kvferry.engines.vllm.pins import Pins
 from kvferry.engines.vllm.refusals import refusal
 from kvferry.engines.vllm.requests import NEVER_STORE, WARNING_PARAMETER, RequestState, read_parameters
 from kvferry.engines.vllm.stores import Store, Stores
@@ -74,6 +75,7 @@ class SchedulerConnector:
         self._identities = IdentityTracker(config, {one.rank: one.weights for one in handshakes}, self.counters)
         self._checks = CheckSchedule(config.parallel_config.data_parallel_size)
         self.stores = Stores(self._pool, self._identities, self.counters)
+        self.pins = Pins(self._groups, self._alignment, self._identities, self.stores)
         self._loads = Loads(self._identities, self.counters)
         self._handoffs = Handoffs(
             self._groups, self.stores, self.counters, has_draft_kv=has_draft_kv(config), exclusive=exclusive
@@ -112,6 +114,12 @@ class SchedulerConnector:
             group.client.close()
 
     # The life of a request
+
+    def receive(self, request: Any) -> None:
+        """The request has joined vLLM's queue."""
+        has_hints = request.kv_transfer_params or getattr(request, "kv_hints", None)
+        if has_hints and (parameters := read_parameters(request)).hints.prefetch:
+            self.pins.prefetch(RequestState(request, self._hashes(request), parameters))
 
     def match(self, request: Any, local_tokens: int) -> int | None:
         """How many tokens can be loaded after the first `local_tokens`. None until that is known."""
@@ -160,6 +168,7 @@ class SchedulerConnector:
         ):
             self._plan_stores(state, computed)
             self._ended.append((state, computed))
+        self.pins.finish(state, request.num_computed_tokens - request.num_in_flight_tokens)
         parameters = self._handoffs.finish(state, self._identities.for_load(state))
         if state.parameters.mistake:
             parameters[WARNING_PARAMETER] = state.parameters.mistake
@@ -215,6 +224,7 @@ class SchedulerConnector:
         while self._ended:
             self._plan_last_states(*self._ended.pop())
         self.stores.advance(self._finished_step)
+        self.pins.advance()
         self._wait_if_idle()
         self.stores.collect()
         for load in self._loads.take_succeeded():
@@ -304,8 +314,7 @@ class SchedulerConnector:
         if not self._requests:
             self._leave_idle()
         parameters = read_parameters(request)
-        hashes = RequestHashes(request, HashRules.of(self._engine, self._pool.hash_block_size))
-        state = self._requests[request.request_id] = RequestState(request, hashes, parameters)
+        state = self._requests[request.request_id] = RequestState(request, self._hashes(request), parameters)
         if parameters.mistake:
             self.counters["bad_parameters"] += 1
             if not self._next_warning.remaining:
@@ -313,6 +322,9 @@ class SchedulerConnector:
                 log.warning("not storing request %r: %s", state.id, parameters.mistake)
         self._handoffs.receive(state)
         return state
+
+    def _hashes(self, request: Any) -> RequestHashes:
+        return RequestHashes(request, HashRules.of(self._engine, self._pool.hash_block_size))
 
     def _leave_idle(self) -> None:
         self._checks.require(WeightCheck.SAMPLE)

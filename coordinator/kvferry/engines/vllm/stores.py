@@ -71,6 +71,9 @@ class Stores:
         stores = (*self._planned, *self.sent.values(), *self._unfenced, *self._fenced)
         return any(store.exclusive_blocks for store in stores)
 
+    def has_unsent(self, state: RequestState) -> bool:
+        return any(store.state is state for store in self._planned)
+
     def blocks_awaiting_check(self) -> int:
         return sum(store.exclusive_blocks for store in self._planned if store.step > self._identities.checked_step)
 
