@@ -11,7 +11,7 @@ from kvferry.device.shared import SharedResources
 
 DRIVER = "libcuda.so.1"
 
-# These are for each direction. docs/cuda.md gives the measurements behind them.
+# These are for each direction. docs/cuda.md gives the reasons for them.
 CHUNK_SIZE = 32 << 20
 DMA_PIECE_SIZE = 8 << 20
 STAGING_BUFFERS = 3
