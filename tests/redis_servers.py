@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 from contextlib import suppress
@@ -10,15 +9,11 @@ from contextlib import suppress
 import pytest
 import redis
 
+from kvferry.cli.launcher.redis_server import free_port
 from support import eventually
 
 PROGRAM = shutil.which("valkey-server") or shutil.which("redis-server")
 needs_redis = pytest.mark.skipif(not PROGRAM and not os.environ.get("CI"), reason="needs valkey-server or redis-server")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 class Server:

@@ -37,6 +37,8 @@ def redis_server(program: str) -> Iterator[tuple[str, Any]]:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    """A port that the kernel gives to nobody else for a minute, because a closed connection still lingers on it."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+        listener.accept()[0].close()
         port: int = listener.getsockname()[1]
     return port
