@@ -6,6 +6,8 @@ import pytest
 
 from support import ROOT, cli
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("transformers", reason="run launch/setup transformers")
 
 

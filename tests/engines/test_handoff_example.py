@@ -5,6 +5,8 @@ import pytest
 
 from support import ROOT
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("transformers")
 
 

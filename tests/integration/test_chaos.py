@@ -7,6 +7,8 @@ import pytest
 from redis_servers import needs_redis
 from support import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def chaos(*arguments):
     command = [sys.executable, "-m", "chaos", *arguments]

@@ -212,6 +212,7 @@ def test_a_taken_port_is_refused(fleet):
         fleet.host({"peers.address": f"127.0.0.1:{fleet.directory.port}"})
 
 
+@pytest.mark.slow
 def test_the_launcher_runs_hosts_of_two_sizes_and_verifies_every_byte(folder):
     settings = "parallel.hosts=[1, 2]", "parallel.prefill=1", "workload.requests=12", "host.size=96MiB"
     done = cli("run", ROOT / "configs/fleet.toml", "--json", "-", *(f"--set={setting}" for setting in settings))

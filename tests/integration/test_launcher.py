@@ -16,6 +16,8 @@ from kvferry.cli.launcher import driver
 from kvferry.cli.launcher.workload import make_workload
 from support import ROOT, SHARED, WAIT, cli, eventually, gone, needs_shared
 
+pytestmark = pytest.mark.slow
+
 QUICK = {
     "device.kind": "cpu",
     "device.size": "8MiB",

@@ -11,6 +11,8 @@ import pytest
 from simulation.kinds import run_episode
 from simulation.sabotage import SABOTAGES
 
+pytestmark = pytest.mark.slow
+
 
 def simulate(*arguments, **environment):
     environment = (
