@@ -248,7 +248,9 @@ def test_the_coordinators_death_fails_no_request_and_its_successor_is_used(warm,
     assert_recomputed(warm, loading)
     assert storing.request.status == RequestStatus.FINISHED_LENGTH_CAPPED
     assert warm.counters["short_stores"]
+    eventually(lambda: not coordinator.running)
     coordinator.start()
+    coordinator.resume()  # it has adopted the pause along with the pool
 
     def hits():
         warm.forget()
