@@ -179,7 +179,8 @@ def test_engines_that_spell_a_tcp_address_another_way_leave_a_stopped_coordinato
     Engine(stack, kvferry.ensure_coordinator(config_with()))
     replaced = cli("serve", "--replace")
     assert (replaced.returncode, "spelled as it has it" in replaced.stderr) == (2, True)
-    coordinator.stop()
+    assert cli("stop").returncode == 0
+    eventually(lambda: not coordinator.running)
     assert stays_absent()
 
 

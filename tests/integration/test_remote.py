@@ -238,3 +238,11 @@ def test_a_restart_from_a_snapshot_does_not_undo_a_clear(server, host):
     server.restart()
     await_recovery(engine)
     assert (len(server.pages()), engine.load(keys), host(server.url).load(keys)) == (40, 0, 0)
+
+
+def test_a_server_that_is_added_later_gets_what_the_pool_already_held(server, host, start):
+    first = host("")
+    keys = share(first, 1)
+    first.coordinator.stop()
+    start({"remote.url": server.url, "coordinator.address": first.coordinator.address}).flush()
+    assert host(server.url).load(keys) == len(keys)

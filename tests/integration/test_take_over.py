@@ -285,6 +285,29 @@ def test_replace_keeps_entries_with_no_worker_and_applies_a_new_config(stack, fo
     assert (engine.load(engine.keys(1, 64)), kvferry.Admin().status().blocks) == (64, 128)
 
 
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_flush_covers_what_was_stored_before_a_tier_was_added(start, stack, folder, interrupted):
+    disk = {"disk.path": str(folder / "disk"), "disk.size": "8MiB"}
+    with ExitStack() as inner:
+        first, engine = start(), Engine(inner, None)
+        prompts = [engine.keys(1, 5), engine.keys(2, 5), engine.client.keys([1, *range(7), *[9] * 12])]
+        assert [engine.store(keys) for keys in prompts] == [5, 5, 5]
+        first.stop()
+        if interrupted:
+            child = Child("the coordinator", "faulty_coordinators:never_write_to_disk")
+            inner.callback(child.stop)
+            child.send(first.config.replace(disk).to_builtins())
+            child.receive(str, WAIT)
+            child.process.kill()
+            child.process.wait()
+        second = start(disk)
+        second.flush()
+    second.stop()
+    assert start(disk).status().blocks == 0
+    engine = Engine(stack, None)
+    assert [engine.load(keys) for keys in prompts] == [5, 5, 5]
+
+
 def test_a_smaller_pool_keeps_the_entries_that_were_used_last_and_gives_memory_back(stack):
     model = ModelConfig("wide", layers=4, kv_heads=8, head_dim=128, block_tokens=16)
     page = model.shard_size(1)

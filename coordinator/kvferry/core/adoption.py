@@ -3,7 +3,8 @@
     ADOPTED ── start ──▶ CATCHING_UP ── every stretch is in place and queued for the lower tiers ──▶ CAUGHT_UP
 
 Adopting only reads, so the earlier coordinator may still be serving hits meanwhile. Catching up is done in steps: it
-moves the entries that lie beyond the end of a pool that has shrunk, and queues the writes that were still owed.
+moves the entries that lie beyond the end of a pool that has shrunk, and makes the writes that were still owed. A
+new tier is owed the whole pool, so each step's writes end before the next step, and few pages are pinned at a time.
 Half-written pages stay in quarantine until `release_quarantine`.
 """
 
@@ -11,6 +12,7 @@ import math
 from array import array
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
+from functools import partial
 from typing import NamedTuple
 
 import numpy
@@ -92,6 +94,12 @@ class Adoption:
     def has_caught_up(self) -> bool:
         return self.stage is Stage.CAUGHT_UP
 
+    def owe_everything(self) -> None:
+        """There is a tier that the earlier coordinator did not have. Call this just before `start`."""
+        self._table["owed"][self._forest.rows] = 1
+        for page_size, pages in self._pages_by_size(self._table["owed"] != 0):
+            self._record.note_owed(page_size, pages, True)
+
     def start(self) -> None:
         """Call this when the earlier coordinator has stopped serving, and before any other event."""
         dropped = ~self._half_written
@@ -155,7 +163,8 @@ class Adoption:
         if stretch := next(self._stretches, None):
             if self._index.has(stretch.namespace):
                 self._visit(stretch)
-            self._core.timers.soon(self._catch_up)
+            next_step = partial(self._core.timers.soon, self._catch_up)
+            self._core.tiers.after_writes(next_step) if stretch.owed else next_step()
             return
         self._free_rows(self._beyond & ~self._half_written)
         self._core.host.set_limit("a source", self._index.capacity)

@@ -13,7 +13,7 @@ from kvferry.core.index.runs import NamespaceIndex, Run
 from kvferry.core.requests import Countdown, Request
 from kvferry.core.tier import Counted, OtherHosts, Tier
 from kvferry.core.tier_operations import IO_TIMEOUT, TierOperations
-from kvferry.core.timers import TimerQueue
+from kvferry.core.timers import Action, TimerQueue
 from kvferry.core.write_behind import WriteQueue
 from kvferry.errors import Unavailable
 from kvferry.protocol.keys import KEY_SIZE, Keys, split
@@ -176,6 +176,13 @@ class TierManager:
                     queue.note_sent(namespace, keys[-1])
             if start < len(pages):
                 queue.add(namespace, keys[start:], pages[start:], stored_at, writes.add())
+        writes.done()
+
+    def after_writes(self, then: Action) -> None:
+        """Call `then` when the available tiers have ended the writes that are queued now."""
+        writes = Countdown(then)
+        for queue in self._queues.values():
+            queue.after_writes(writes.add())
         writes.done()
 
     def shed_writes(self) -> None:

@@ -59,6 +59,7 @@ class WriteQueue:
         self._sequence = 0
         self._unfinished: OrderedDict[_Job, None] = OrderedDict()
         self._flushes: deque[tuple[int, Flushed]] = deque()  # Each waits for the jobs up to a sequence number.
+        self._waiters: deque[tuple[int, Action]] = deque()  # So do these.
         self._shed: _Shed = {}  # Since the last flush began.
         self._to_resend: _Shed = {}  # Flushes wait for these, which are written one at a time so as to pin little.
         self._resending = False
@@ -103,6 +104,11 @@ class WriteQueue:
         if self._queued:
             queued, self._queued = self._queued, deque()
             self._timers.in_steps(partial(self._drop, job) for job in queued)
+
+    def after_writes(self, then: Action) -> None:
+        """Call `then` when all that has been added so far is written or shed, or the tier is unavailable."""
+        self._waiters.append((self._sequence, then))
+        self._wake_waiters()
 
     def flush(self, then: Flushed) -> None:
         """Report when all that has been added so far is durable, or why it is not."""
@@ -161,6 +167,7 @@ class WriteQueue:
     def _start_writes(self) -> None:
         if not self._tier.available:
             self.shed()
+            self._wake_waiters()
             self._answer_flushes()
         while self._queued and self._writing < self._tier.max_writes:
             job = self._queued[0]
@@ -212,8 +219,16 @@ class WriteQueue:
         del self._unfinished[job]
         job.chunks = None
         then()
+        self._wake_waiters()
         if self._flushes:
             self._answer_flushes()
+
+    def _is_wait_over(self, sequence: int) -> bool:
+        return not self._unfinished or sequence < next(iter(self._unfinished)).sequence or not self._tier.available
+
+    def _wake_waiters(self) -> None:
+        while self._waiters and self._is_wait_over(self._waiters[0][0]):
+            self._timers.soon(self._waiters.popleft()[1])
 
     def _answer_flushes(self) -> None:
         tier = self._tier
@@ -221,9 +236,8 @@ class WriteQueue:
             if not self._resending:
                 self._resend_next()
             return
-        oldest = next(iter(self._unfinished)).sequence if self._unfinished else self._sequence + 1
         error = None
-        while self._flushes and (self._flushes[0][0] < oldest or not tier.available):
+        while self._flushes and self._is_wait_over(self._flushes[0][0]):
             _, then = self._flushes.popleft()
             if not tier.available:
                 error = Unavailable(f"the {tier.name} tier is unavailable: {tier.problem or 'the log says why'}")

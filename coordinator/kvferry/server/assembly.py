@@ -101,7 +101,9 @@ class Assembly:
 
     def start(self) -> None:
         """Begin to change the pool."""
-        self._keeper.start(populate=bool(self.core.tiers.tiers))
+        disk, remote = self._config.disk, self._config.remote
+        locations = {str(location) for location in (*disk.folders, remote.url) if location}
+        self._keeper.start(locations, populate=bool(self.core.tiers.tiers))
         deadline = Deadline(_FIRST_POLL_TIMEOUT)
         while self.peers and not self.peers.fleet.ended_polls and deadline.remaining:
             self._loop.run_once()

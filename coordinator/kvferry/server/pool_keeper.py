@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from kvferry.core.core import Core
 from kvferry.core.index.record import PoolRecord
 from kvferry.core.lost_ranks import DYING_TIME
@@ -54,7 +56,8 @@ class PoolKeeper:
 
             self._adoption = Adoption(core, self._copy_page)
 
-    def start(self, *, populate: bool) -> None:
+    def start(self, tier_locations: set[str], *, populate: bool) -> None:
+        """`tier_locations` says where the lower tiers keep their pages."""
         self._pool.resize(self._size)
         self._earlier_leases = set(self._pool.leases().items())
         self._count_crash()
@@ -65,6 +68,7 @@ class PoolKeeper:
                 raise ConfigError(self._cannot_reserve(error)) from None
             self._reserved = self._pool.reserved = end
         self._core.host.grow(self._reserved, more_to_come=bool(self.reserving))
+        self._note_tiers(tier_locations)
         if self._adoption:
             self._start_adoption(self._adoption)
         if self.reserving:
@@ -108,6 +112,13 @@ class PoolKeeper:
         record.note("crashes", str(crashes).encode())
         self._core.counters["crashes"] = crashes
         self._pool.in_use, self._started = True, True
+
+    def _note_tiers(self, locations: set[str]) -> None:
+        record = self._core.record
+        earlier = msgspec.json.decode(record.notes.get("tiers", b"[]"), type=set[str])
+        if self._adoption and locations - earlier:
+            self._adoption.owe_everything()
+        record.note("tiers", msgspec.json.encode(locations))
 
     def _start_adoption(self, adoption: "Adoption") -> None:
         self._core.counters["adopted_blocks"] = adoption.kept_blocks
