@@ -77,6 +77,8 @@ class Episode:
 class Faults(Episode):
     """Prompts that share prefixes, in a tiny pool, while everything that can go wrong does."""
 
+    only_faults = ()
+
     def __init__(self, rng):
         models = [Model.make(f"m{n}", rng.choice([1, 2, 3]), rng.choice(SHARD_CELLS)) for n in range(rng.randint(1, 3))]
         tiers = rng.choice([[], ["disk"], ["disk"], ["remote"], ["disk", "remote"]])
@@ -133,7 +135,7 @@ class Faults(Episode):
             "a kill": self.plan_kills,
             "a replacement": self.replace,
         }
-        name = rng.choice(list(faults))
+        name = rng.choice(self.only_faults or list(faults))
         self.world.seen[name] += 1
         faults[name]()
 
@@ -305,3 +307,9 @@ class EveryStep(Faults):
                 self.finish_all()
         for engine, keys in prompts:
             engine.load(keys)
+
+
+class LateTransfers(Faults):
+    """Transfers sit in sockets while clears overtake them, which is rare among all the other faults."""
+
+    only_faults = "a client stalls", "a client reconnects", "a clear"

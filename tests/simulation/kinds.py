@@ -7,7 +7,7 @@ from unittest.mock import patch
 from kvferry.core import handoff_transfers, loads, stores, write_behind
 from kvferry.core.index.policy import Adaptive
 from simulation.coordinator import killable_record
-from simulation.episode import EveryStep, Faults, MixedPages, Overload
+from simulation.episode import EveryStep, Faults, LateTransfers, MixedPages, Overload
 from simulation.fleet_episode import FleetFaults
 
 KINDS = {
@@ -16,13 +16,14 @@ KINDS = {
     "overload": Overload,
     "every step": EveryStep,
     "fleet": FleetFaults,
+    "late transfers": LateTransfers,
 }
 
 
 def run_episode(seed, kind=None):
     """Returns the world as it ended. Raises `AssertionError` if a promise was broken."""
     rng = random.Random(seed)
-    kind = kind or rng.choices(list(KINDS), [32, 6, 2, 1, 12])[0]
+    kind = kind or rng.choices(list(KINDS), [32, 6, 2, 1, 12, 1])[0]
     with ExitStack() as stack:
         # Small steps and chunks make short prompts take the paths of very long ones.
         step = rng.choice([5, 8192])
