@@ -16,7 +16,7 @@ from kvferry.core.index.policy import POLICIES
 from kvferry.core.index.record import FIELDS, READY, ROW_SIZE, WRITING, PoolRecord
 from kvferry.core.ledger import Ledger
 from kvferry.core.timers import TimerQueue
-from kvferry.protocol.keys import KEY_SIZE, split
+from kvferry.protocol.keys import KEY_SIZE, NO_TENANT, split
 
 MOST_CALLS = 5000  # Python calls in one event of the core, whatever is queued. That is a millisecond or two.
 CALLS_PER_EVICTION = 100  # A store may make this many more for each block that has to go to make its room.
@@ -28,18 +28,32 @@ class Killed(BaseException):
 
 
 class CheckedIndex(Index):
-    """Holds each reservation to the promise about how much it may evict."""
+    """Holds each reservation to the promises about how much it may evict, and whose."""
 
     largest_page = 0
 
-    def reserve(self, namespace, keys, parent, owner, **options):
-        frees_cleared_pages, before = self.has_deferred_work, self.account.cached
-        reservation = super().reserve(namespace, keys, parent, owner, **options)
+    def reserve(self, namespace, keys, parent, owner, tenant=NO_TENANT, **options):
+        frees_cleared_pages, before, held_before = self.has_deferred_work, self.account.cached, self._held()
+        reservation = super().reserve(namespace, keys, parent, owner, tenant, **options)
         evicted, reserved = before - self.account.cached, len(reservation.pages) * namespace.page_size
+        held = self._held()
+        if tenant in self._quotas.quotas:
+            most = max(self.quota_of(tenant), held_before[tenant])
+            assert held[tenant] <= most or options.get("exceed_quota"), "a tenant went over its quota"
+            evicted -= held_before[tenant] + reserved - held[tenant]  # What it evicts of its own is not bounded so.
         # A page goes whole, so the smallest store may have to evict the largest page.
         allowed = 4 * reserved + self.largest_page * bool(reserved)
         assert frees_cleared_pages or evicted <= allowed, f"evicted {evicted} bytes to reserve {reserved}"
+        for other in self._quotas.guarantees.keys() - {tenant}:
+            least = min(int(self.tenants[other].guarantee * self.capacity), held_before[other])
+            assert frees_cleared_pages or held[other] >= least, "a tenant lost part of its guaranteed share"
         return reservation
+
+    def quota_of(self, tenant):
+        return self.tenants[tenant].quota * self.capacity
+
+    def _held(self):
+        return {tenant: self._ledger.held_by(self.tier, tenant) for tenant in self.tenants}
 
 
 class Coordinator:
@@ -57,7 +71,9 @@ class Coordinator:
         self._has_let_go = False
         ledger, misses = Ledger({"memory": 1 << 30, "host": size, "staging": 1 << 30}), Misses()
         pool_record = PoolRecord(world.record, max(size, world.pool.size))
-        self.index = CheckedIndex("host", ledger, POLICIES[world.policy](lambda: world.now), misses, pool_record)
+        policy = POLICIES[world.policy](lambda: world.now)
+        self.index = CheckedIndex("host", ledger, policy, misses, pool_record, world.tenants)
+        self.index.tenants = world.tenants
         self.index.account, self.index.largest_page = ledger._accounts["host"], world.largest_page
         timers, counters = TimerQueue(), Counter()
         self.core = Core(

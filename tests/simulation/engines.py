@@ -68,7 +68,7 @@ class Engine:
                 assert self._world.pool.read(page, namespace.page_size, key).version >= oldest_allowed, "a stale block"
 
         oldest_allowed = self.model.oldest_allowed
-        self.connection.call("lookup", keys.packed, at_answer=check)
+        self.connection.call("lookup", keys.packed, keys.tenant, at_answer=check)
 
     def store(self, keys):
         def check_visible(count):
@@ -116,8 +116,8 @@ class Engine:
         rng, now = self._world.rng, self._world.now
         method, name = rng.choice(["prefetch", "pin", "pin", "unpin"]), rng.choice([b"a", b"b", keys.packed[-16:]])
         arguments = {
-            "prefetch": [keys.packed, keys.parent, now],
-            "pin": [keys.packed, keys.parent, now, name, rng.choice([0.01, 1.0, 20.0])],
+            "prefetch": [keys.packed, keys.parent, now, keys.tenant],
+            "pin": [keys.packed, keys.parent, now, name, rng.choice([0.01, 1.0, 20.0]), keys.tenant],
             "unpin": [name],
         }
 
@@ -189,7 +189,7 @@ class Engine:
             if not error:
                 then(transfer, count)
 
-        arguments = [*before, ids, *after, self._world.now]
+        arguments = [*before, ids, *after, self._world.now, *([] if method == "deliver" else [keys.tenant])]
         request_id = self.connection.call(method, *arguments, then=answered, at_answer=at_answer)
         self.transfers[request_id] = transfer
         return transfer

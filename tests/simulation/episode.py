@@ -103,7 +103,7 @@ class Faults(Episode):
     def prompt(self, model):
         rng = self.rng
         tokens = [token for _ in range(rng.randint(1, 5)) for token in [rng.randrange(3)] * rng.choice([1, 4])]
-        return model.keys(tokens)
+        return model.keys(tokens).charged_to([None, "a", "b"][tokens[0]])
 
     def send_request(self):
         rng = self.rng
@@ -192,6 +192,7 @@ class Faults(Episode):
 
     def check_recovery(self):
         """After all that, each engine can store and load, and a store repairs what the remote tier lacks."""
+        self.world.index._quotas.guarantees.clear()  # The pages that they protect may lie in every slot.
         for engine in self.engines:
             keys = engine.model.keys([0, 0, 0])
             # Among pages of other sizes, a store may be denied until the index has made room for its size.

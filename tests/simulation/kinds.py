@@ -6,9 +6,12 @@ from unittest.mock import patch
 
 from kvferry.core import handoff_transfers, loads, stores, write_behind
 from kvferry.core.index.policy import Adaptive
+from kvferry.core.index.quotas import NamedTenant
+from kvferry.protocol.keys import tenant_of
 from simulation.coordinator import killable_record
 from simulation.episode import EveryStep, Faults, LateTransfers, MixedPages, Overload
 from simulation.fleet_episode import FleetFaults
+from simulation.world import World
 
 KINDS = {
     "faults": Faults,
@@ -18,6 +21,7 @@ KINDS = {
     "fleet": FleetFaults,
     "late transfers": LateTransfers,
 }
+TENANTS = {tenant_of("a"): NamedTenant("a", 0.3, 0.6), tenant_of("b"): NamedTenant("b", quota=0.4)}
 
 
 def run_episode(seed, kind=None):
@@ -31,6 +35,7 @@ def run_episode(seed, kind=None):
             stack.enter_context(patch.object(module, "STEP_BLOCKS", step))
         stack.enter_context(patch.object(stores, "SHORT_ROUND", [1, 2, 512][seed % 3]))
         stack.enter_context(patch.object(write_behind, "_MAX_CHUNK_BLOCKS", min(rng.choice([2, 4, 512]), step)))
+        stack.enter_context(patch.object(World, "tenants", TENANTS if seed % 2 else {}))
         episode = KINDS[kind](rng)
         stack.enter_context(killable_record(lambda: episode.running_world))
         # While there are faults, a store of any size competes for its room, as otherwise only a large one does.

@@ -7,6 +7,7 @@ from kvferry.core.epochs import Epochs
 from kvferry.core.fleet.clears import Confirmed, FleetClears
 from kvferry.core.index.evictor import Evictor
 from kvferry.core.index.index import Index, ReadPin
+from kvferry.core.index.quotas import Quotas
 from kvferry.core.index.record import PoolRecord
 from kvferry.core.lost_ranks import LostRanks
 from kvferry.core.tier_operations import TierOperations
@@ -91,6 +92,14 @@ def let_pins_hold_nothing():
     return patch.object(Index, "hold", lambda _, namespace, keys: ReadPin(namespace))
 
 
+def ignore_quotas():
+    return patch.object(Quotas, "room", lambda *_: 1 << 40)
+
+
+def ignore_guarantees():
+    return patch.object(Quotas, "spare", lambda *_: 1 << 40)
+
+
 SABOTAGES = {
     sabotage.__name__: sabotage
     for sabotage in (
@@ -105,5 +114,7 @@ SABOTAGES = {
         keep_entries_after_an_absence,
         reuse_pages_of_late_reads,
         let_pins_hold_nothing,
+        ignore_quotas,
+        ignore_guarantees,
     )
 }

@@ -56,6 +56,8 @@ def test_a_fleet_reaches_the_cases_that_matter():
         ("reuse_a_lost_ranks_pages", "faults", "reused during a copy|wrong bytes"),
         ("reuse_half_written_pages", "faults", "reused during a copy|wrong bytes"),
         ("let_pins_hold_nothing", "faults", "a pinned block has gone"),
+        ("ignore_quotas", "faults", "over its quota"),
+        ("ignore_guarantees", "faults", "guaranteed share"),
         ("leave_clears_out_of_the_record", "faults", "stale block|wrong bytes|disagree"),
         ("leave_evictions_out_of_the_record", "faults", "wrong bytes|half-written|disagree"),
         ("confirm_clears_unheard", "fleet", "stale block"),

@@ -53,7 +53,7 @@ class SimulatedTier(Tier):
         self._world.seen[f"{self.name} reads"] += 1
         self._later(then, finish)
 
-    def write(self, namespace, keys, pages, parent, stored_at, then):
+    def write(self, namespace, keys, pages, parent, stored_at, then, tenant):
         pool, size, generation = self._world.pool, namespace.page_size, self.generation
         names = self._names(namespace, keys)
 

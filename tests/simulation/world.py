@@ -7,6 +7,7 @@ import zlib
 from collections import Counter, deque
 from itertools import count
 from pathlib import Path
+from types import MappingProxyType
 
 import msgspec
 
@@ -22,6 +23,8 @@ ACTIVITIES = {"adoption": "a take-over", "evictor": "an eviction", "operations":
 
 
 class World:
+    tenants = MappingProxyType({})  # The named ones. `run_episode` gives half of all episodes some.
+
     def __init__(self, rng, pool_size, largest_page, policy, stall_timeout, make_tiers):
         self.rng = rng
         self.now = 0.0

@@ -4,6 +4,7 @@
 only for a version that has not been released.
 """
 
+import inspect
 import json
 import typing
 from pathlib import Path
@@ -53,8 +54,13 @@ def describe_protocol():
     registry.register_sessions(None, None)
     for typeid, session in SESSIONS.items():
         for method in CoordinatorManager.registered(typeid)[1]:
-            hints = typing.get_type_hints(getattr(session, method))
-            found[f"{typeid}.{method}"] = [describe(hints[name]) for name in hints if name not in ("request", "return")]
+            function = getattr(session, method)
+            hints, parameters = typing.get_type_hints(function), inspect.signature(function).parameters
+            found[f"{typeid}.{method}"] = [
+                describe(hints[name]) + "?" * (parameters[name].default is not inspect.Parameter.empty)
+                for name in hints
+                if name not in ("request", "return")
+            ]
     found["tasks"] = list(map(describe, typing.get_args(RankTask)))
     for reply in Status, ClearReport, Calls:
         describe(reply)

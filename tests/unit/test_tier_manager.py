@@ -30,7 +30,7 @@ class ManualTier(Tier):
     def flush(self, then):
         then(self.flush_errors.pop() if self.flush_errors else None)
 
-    def write(self, namespace, keys, pages, parent, stored_at, then):
+    def write(self, namespace, keys, pages, parent, stored_at, then, tenant):
         self.writes.append(partial(then, len(pages)))
 
 

@@ -4,6 +4,7 @@ import pytest
 from driver import Vllm, carrying, prompt
 from layers import FULL, SLIDING, STATE
 
+from kvferry.protocol.keys import tenant_of
 from support import eventually
 
 
@@ -72,3 +73,12 @@ def test_a_prompt_is_prefetched_before_its_request_is_scheduled(start, stack, ch
     read = eventually(lambda: coordinator.status().counters.get("disk_read_bytes"))
     engine.run()
     assert (waiting.hit, coordinator.status().counters["disk_read_bytes"]) == (96, read)
+
+
+def test_a_requests_blocks_and_hits_are_counted_for_its_cache_salt(vllm, coordinator):
+    engine = vllm()
+    for salt in None, "a", "a":
+        engine.generate(prompt(1, 40), cache_salt=salt)
+        engine.forget()
+    rows = {row.name: (row.hit_blocks > 0, row.sizes["host"] > 0) for row in coordinator.status().tenants}
+    assert rows == {"(no salt)": (False, True), f"{tenant_of('a'):016x}": (True, True), "(others)": (False, False)}

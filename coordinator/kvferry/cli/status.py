@@ -16,7 +16,7 @@ from rich.text import Text
 from kvferry.cli.common import Output, console, printable, table
 from kvferry.client.admin import Admin
 from kvferry.errors import ConfigError, Refused, Unavailable
-from kvferry.protocol.status import Difference, Period, ReplicaStatus, Status
+from kvferry.protocol.status import NO_SALT, Difference, Period, ReplicaStatus, Status, Usage
 from kvferry.units import Size
 
 _INTERVAL = 1.0
@@ -94,6 +94,8 @@ def _page(status: Status | _Silence) -> RenderableType:
             ("", f"Last {status.recent.seconds:.0f} s", "Since start"),
         ),
         *_estimates(status),
+        *_usage("Model", status.models),
+        *_usage("Tenant", status.tenants),
     )
 
 
@@ -152,6 +154,25 @@ def _holdings(status: Status) -> Iterator[str]:
 def _estimates(status: Status) -> Iterator[str]:
     if rates := [f"{one.hit_rate:.0%} with {Size(one.size)}" for one in status.estimates]:
         yield f"\nEstimated hit rate from host since start: {', '.join(rates)}"
+
+
+def _usage(title: str, rows: list[Usage]) -> Iterator[RenderableType]:
+    """A table of the rows that have anything to show, unless the totals above say it all."""
+
+    def limits(row: Usage) -> str:
+        parts = {f"guarantee {row.guarantee * 100:g}%": row.guarantee > 0, f"quota {row.quota * 100:g}%": row.quota < 1}
+        return ", ".join(text for text, is_set in parts.items() if is_set)
+
+    def cells(row: Usage) -> _Row:
+        rate = f"{row.hit_blocks / row.lookup_blocks:.1%}" if row.lookup_blocks else "-"
+        return row.name, f"{row.lookup_blocks:,}", rate, *(str(Size(size)) for size in row.sizes.values()), limits(row)
+
+    shown = [row for row in rows if row.lookup_blocks or any(row.sizes.values()) or limits(row)]
+    if len(shown) > 1 or (title == "Tenant" and shown and shown[0].name != NO_SALT):
+        yield ""
+        yield table(
+            map(cells, shown), (title, "Blocks looked up", "Hit rate", *(f"In {tier}" for tier in rows[0].sizes), "")
+        )
 
 
 def _activity(status: Status, period: Period) -> Iterator[tuple[str, str]]:

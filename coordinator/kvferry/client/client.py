@@ -181,7 +181,8 @@ class Client:
 
     def lookup(self, keys: Iterable[bytes]) -> int:
         """How many leading blocks are cached. 0 while the coordinator is unreachable."""
-        found: int = self._ask_unless_stalled("lookup", self._checked(keys).packed) or 0
+        chain = self._checked(keys)
+        found: int = self._ask_unless_stalled("lookup", chain.packed, chain.tenant) or 0
         return found
 
     def lookup_each(self, keys: Iterable[bytes]) -> list[bool]:
@@ -202,11 +203,11 @@ class Client:
 
     def lookup_async(self, keys: Iterable[bytes]) -> Future[int]:
         """`lookup`, for a caller that must not wait. The future never raises."""
-        packed = self._checked(keys).packed
+        chain = self._checked(keys)
         found: Future[int] = Future()
         found.set_running_or_notify_cancel()
-        if packed and self.connected:
-            asked = self._connection.submit("lookup", packed)
+        if chain and self.connected:
+            asked = self._connection.submit("lookup", chain.packed, chain.tenant)
             asked.add_done_callback(lambda _: found.set_result(0 if asked.exception() else asked.result()))
         else:
             found.set_result(0)
@@ -304,13 +305,13 @@ class Client:
         if self._geometry is None and not self._required:
             self._learn_when_ranks_join(connection)
 
-    def _ask_unless_stalled(self, method: str, keys: bytes) -> Any:
+    def _ask_unless_stalled(self, method: str, keys: bytes, *arguments: object) -> Any:
         """None if there are no keys, or no answer."""
         if not keys or not self.connected:
             return None
         connection = self._connection
         try:
-            return connection.ask(method, keys, timeout=LOOKUP_TIMEOUT)
+            return connection.ask(method, keys, *arguments, timeout=LOOKUP_TIMEOUT)
         except Unavailable:
             connection.answering = False  # No further lookup waits until this ping is answered.
             with suppress(Unavailable):
@@ -340,12 +341,14 @@ class Client:
             return self._failed()
         blocks = self._blocks(block_ids, len(chain), distinct=method == "load")
         follow_current_streams()
-        return self._connection.submit(method, chain.packed, chain.parent, blocks, self._connection.now())
+        return self._connection.submit(method, chain.packed, chain.parent, blocks, self._connection.now(), chain.tenant)
 
     def _hint(self, method: str, chain: Keys, *arguments: object) -> Future[int]:
         if self._geometry is None:
             return self._failed()
-        return self._connection.submit(method, chain.packed, chain.parent, self._connection.now(), *arguments)
+        return self._connection.submit(
+            method, chain.packed, chain.parent, self._connection.now(), *arguments, chain.tenant
+        )
 
     def _not_joined(self) -> Unavailable:
         return Unavailable("the client has yet to meet a coordinator and the replica's ranks")

@@ -79,7 +79,7 @@ class HandoffClient:
             raise
         packed = keys.packed + secrets.token_bytes(KEY_SIZE * (count - len(keys)))
         storing = self._connection.submit(
-            "publish", ticket.id, packed, keys.parent, blocks, len(keys), self._connection.now()
+            "publish", ticket.id, packed, keys.parent, blocks, len(keys), self._connection.now(), keys.tenant
         )
         storing.add_done_callback(lambda _: self.abort(ticket.id) if storing.exception() else None)
         return _then(storing, lambda: Handoff(ticket.id, count, buffer, encoded, ticket.host))

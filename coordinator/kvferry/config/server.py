@@ -1,6 +1,7 @@
 """The coordinator's settings. docs/configuration.md describes each key."""
 
 import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal
@@ -9,6 +10,7 @@ import msgspec
 from msgspec import Meta, field
 
 from kvferry.core.index.policy import DEFAULT_POLICY, POLICIES
+from kvferry.core.index.quotas import NamedTenant
 from kvferry.environment import read_secret
 from kvferry.errors import ConfigError
 from kvferry.units import Size
@@ -25,6 +27,7 @@ SECRETS = {
     "peers.key": "KVFERRY_PEERS_KEY",
 }
 _SHORTEST_PEERS_KEY = 16  # Whoever sees a signature can try keys against it at leisure.
+_MAX_NAMED_TENANTS = 64  # Each eviction looks at the queues of all that have limits.
 _WAYS_TO_CONNECT = ("coordinator.address", "coordinator.key", "coordinator.autostart")
 _SECRET_FIELDS = {name.partition(".")[2] for name in SECRETS}
 
@@ -76,6 +79,21 @@ class PeersConfig(Section, frozen=True):
     lease: Annotated[float, Meta(ge=2, le=1e7)] = 3600.0  # Seconds that a host serves without the directory.
 
 
+class TenantConfig(Section, frozen=True):
+    digest: str  # The first 16 hex digits of the SHA-256 of its salt.
+    guarantee: Annotated[float, Meta(ge=0, le=1)] = 0.0  # A share of the host pool and of the disk, as is the next.
+    quota: Annotated[float, Meta(ge=0, le=1)] = 1.0
+
+
+class TenantsConfig(Section, frozen=True):
+    named: dict[str, TenantConfig] | None = None
+
+    @property
+    def by_digest(self) -> dict[int, NamedTenant]:
+        named = (self.named or {}).items()
+        return {int(one.digest, 16): NamedTenant(name, one.guarantee, one.quota) for name, one in named}
+
+
 class HandoffConfig(Section, frozen=True):
     capacity: Positive = 256
 
@@ -93,6 +111,7 @@ class ServerConfig(Section, frozen=True):
     disk: DiskConfig = field(default_factory=DiskConfig)
     remote: RemoteConfig = field(default_factory=RemoteConfig)
     peers: PeersConfig = field(default_factory=PeersConfig)
+    tenants: TenantsConfig = field(default_factory=TenantsConfig)
     handoff: HandoffConfig = field(default_factory=HandoffConfig)
     metrics: MetricsConfig = field(default_factory=MetricsConfig)
 
@@ -104,6 +123,7 @@ def check_server_settings(config: ServerConfig) -> None:
         raise ConfigError("host.size is 0; the pool needs room for at least one block")
     if not all(folder.strip() for folder in config.disk.folders):
         raise ConfigError("disk.path has a folder with no name, as from a variable that is not set; name each one")
+    _check_tenants(config.tenants.named or {})
     if config.peers.address and not config.peers.directory:
         raise ConfigError("peers.address needs peers.directory, the URL of the fleet's Valkey or Redis server")
     if config.peers.address and len(config.peers.key or "") < _SHORTEST_PEERS_KEY:
@@ -111,6 +131,26 @@ def check_server_settings(config: ServerConfig) -> None:
             f"peers.address needs a peers.key of at least {_SHORTEST_PEERS_KEY} characters, the same on every host; "
             "`openssl rand -hex 16` makes one"
         )
+
+
+def _check_tenants(named: dict[str, TenantConfig]) -> None:
+    if len(named) > _MAX_NAMED_TENANTS:
+        raise ConfigError(f"tenants.named has {len(named)} tenants, and may have at most {_MAX_NAMED_TENANTS}")
+    names_by_digest: dict[str, str] = {}
+    for name, tenant in named.items():
+        if not re.fullmatch(r"\w[\w .@-]{0,63}", name):
+            raise ConfigError(f"{name!r} cannot name a tenant; use up to 64 letters, digits, spaces and . _ @ -")
+        if not re.fullmatch(r"(?!0{16})[0-9a-fA-F]{16}", tenant.digest):  # It is not shown, since it may be the salt.
+            raise ConfigError(
+                f"the digest of the tenant {name!r} must be 16 hex digits, as status shows them, and not its salt; "
+                '`printf %s "$SALT" | sha256sum | cut -c1-16` gives them'
+            )
+        if (first := names_by_digest.setdefault(tenant.digest.lower(), name)) != name:
+            raise ConfigError(f"the tenants {first!r} and {name!r} have one digest; give each that of its own salt")
+        if tenant.guarantee > tenant.quota:
+            raise ConfigError(f"the tenant {name!r} has a guarantee above its quota; lower one, or raise the other")
+    if (total := sum(tenant.guarantee for tenant in named.values())) > 1 + 1e-9:
+        raise ConfigError(f"the tenants' guarantees add up to {total:g}; they are shares, so lower them to 1 in all")
 
 
 def running_settings(config: ServerConfig) -> dict[str, str]:

@@ -86,6 +86,8 @@ def _parse_value(name: str, value: object, expected: Any) -> object:
     if not isinstance(value, str) or expected is Size:
         return value
     try:
+        if name == "tenants.named":
+            return msgspec.toml.decode(f"v={value}")["v"]
         is_list = name in ("disk.path", "parallel.hosts") and value.startswith("[")
         return msgspec.convert(msgspec.toml.decode(f"v={value}")["v"] if is_list else value, expected, strict=False)
     except msgspec.DecodeError as error:

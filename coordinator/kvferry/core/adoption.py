@@ -29,7 +29,7 @@ from kvferry.protocol.keys import Keys
 _ROW = numpy.dtype(
     {
         "names": list(FIELDS),
-        "formats": ["V16", "V16", "<u8", "<u8", "u1", "u1"],
+        "formats": ["V16", "V16", "<u8", "<u8", "<u8", "u1", "u1"],
         "offsets": list(FIELDS.values()),
         "itemsize": ROW_SIZE,
     }
@@ -132,7 +132,8 @@ class Adoption:
     def _restore(self, forest: Forest) -> None:
         keys, offsets = self._table["key"][forest.rows], self._offsets[forest.rows]
         namespace_of = numpy.searchsorted(self._numbers, self._namespace_numbers(forest))
-        self._index.restore(Contents(forest, keys, offsets, self._namespaces, namespace_of))
+        tenants = self._table["tenant"][forest.rows[forest.starts]]
+        self._index.restore(Contents(forest, keys, offsets, self._namespaces, namespace_of, tenants))
 
     def _pages_by_size(self, chosen: NDArray[numpy.bool_]) -> Iterator[tuple[int, bytes]]:
         offsets = self._offsets[chosen]
@@ -153,8 +154,8 @@ class Adoption:
             namespace, end = self._namespaces[namespace_of[run]], starts[run] + lengths[run]
             for start in range(starts[run], end, step := chunk_blocks(namespace)):
                 chunk = rows[start : min(start + step, end)]
-                parent = self._table["parent"][chunk[0]].tobytes()
-                keys = Keys(self._table["key"][chunk].tobytes(), parent if any(parent) else b"")
+                parent, tenant = self._table["parent"][chunk[0]].tobytes(), int(self._table["tenant"][chunk[0]])
+                keys = Keys(self._table["key"][chunk].tobytes(), parent if any(parent) else b"", tenant)
                 yield _Stretch(namespace, keys, self._offsets[chunk].tolist(), bool(owed[run]))
 
     def _catch_up(self) -> None:
@@ -179,7 +180,9 @@ class Adoption:
         pairs = zip(keys, offsets, strict=True)
         intact = [offset + size > index.capacity or namespace.runs.get(key) is not None for key, offset in pairs]
         keys = keys[: [*intact, False].index(False)]
-        reservation = index.reserve(namespace, keys.packed, keys.parent, "the take-over")
+        reservation = index.reserve(
+            namespace, keys.packed, keys.parent, "the take-over", keys.tenant, exceed_quota=True
+        )
         sources = [offsets[position] for gap in reservation.gaps for position in gap]
         if all(source + size > index.capacity for source in sources):  # Or the reservation itself has evicted one.
             for source, target in zip(sources, reservation.pages, strict=True):

@@ -10,6 +10,7 @@ from kvferry.core.handoffs import HandoffTable
 from kvferry.core.host_pool import HostPool
 from kvferry.core.index.index import Index
 from kvferry.core.index.misses import Misses
+from kvferry.core.index.quotas import NamedTenants
 from kvferry.core.ledger import Ledger
 from kvferry.core.lost_ranks import LostRanks
 from kvferry.core.models import Models
@@ -21,6 +22,7 @@ from kvferry.core.tier_manager import TierManager
 from kvferry.core.timers import TimerQueue
 from kvferry.core.traffic import Traffic
 from kvferry.core.transfers import TransferContext
+from kvferry.core.usage import UsageTable
 from kvferry.protocol.ranks import GroupName
 from kvferry.protocol.replica import KVSpec
 
@@ -44,6 +46,7 @@ class Core:
         handoff_capacity: int,
         record_latency: Callable[[str, float], None],
         pin_share: float = 0.5,
+        tenants: NamedTenants | None = None,
         replica_task_list: Callable[[GroupName, int, int], TaskList] = lambda _, size, first: TaskList(size, first),
     ) -> None:
         """`replica_task_list` gets a replica's name, its size and its first task id. The timeline gives its own."""
@@ -59,6 +62,7 @@ class Core:
         self.handoffs = HandoffTable(timers, self.host, counters, handoff_capacity)
         self.lost_ranks = LostRanks(timers)
         self.traffic = Traffic()
+        self.usage = UsageTable(ledger, index, tenants or {})
         self.payload_groups: dict[GroupName, PayloadGroup] = {}
         self.replicas: dict[GroupName, ReplicaGroup] = {}
         # In a fleet, each poll of the directory moves these on.

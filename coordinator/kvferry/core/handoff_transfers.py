@@ -14,6 +14,7 @@ from kvferry.errors import HandoffFailed, Overloaded
 
 
 class _HandoffTransfer(Transfer):
+    may_exceed_quota = True  # It cannot do with a part. The gate bounds what it holds.
     _table: HandoffTable
     _handoff: HandoffState
 

@@ -9,7 +9,7 @@ from kvferry.core.replicas import ReplicaGroup
 from kvferry.core.tier import OtherHosts, Tier
 from kvferry.core.transfers import LONGEST_WAIT, State, Submission, Transfer, TransferContext
 from kvferry.core.write_behind import chunk_blocks
-from kvferry.protocol.keys import KEY_SIZE
+from kvferry.protocol.keys import KEY_SIZE, Keys
 
 _READ_AHEAD = 16  # The most chunks that are on their way from a lower tier to the device.
 _TIMEOUT = 6.0  # For room in the pool, or for blocks that a store is bringing.
@@ -27,6 +27,7 @@ class Load(Transfer):
         self._arrived: list[tuple[int, WriteReservation]] = []  # Chunks that are read but not yet copied, by position.
         self._may_search = self._tiers.peers is not None  # Whether other hosts may have more than is known of them.
         self._searching = False
+        self._at_quota = False  # Its tenant's quota left no room for the last chunk that it tried to read.
         self._first_from_peers: int | None = None
 
     def _plan(self) -> None:
@@ -86,12 +87,12 @@ class Load(Transfer):
             return 0
         keys = keys[: min(tier.holds(namespace, keys), namespace.runs.absent_prefix(keys)) * KEY_SIZE]
         parent = self.keys[position - 1] if position else self.keys.parent
-        reserve = partial(self._host.index.reserve, namespace, keys, owner=self._replica.label)
-        reservation = reserve(parent)
+        reservation = self._reserve(Keys(keys), parent)
         if not reservation.pages and parent and not (self._reads or self._copies):
             # The prompt's own start may be what fills the pool. It is on the device by now, so let it be evicted.
             self._host.release(reservation, frees_room=False)
-            reservation = reserve(b"")
+            reservation = self._reserve(Keys(keys), b"")
+        self._at_quota = reservation.at_quota and not reservation.pages
         if not reservation.pages:
             self._host.release(reservation, frees_room=False)
             return 0
@@ -145,6 +146,8 @@ class Load(Transfer):
             self._release()
             self._timers.soon(self.advance)
             return True
+        if self._at_quota:  # It would hold up the other tenants' loads behind it in the line.
+            return False
         return bool(self._host.index.pins or self._host.index.growing) and self._wait_for_room(_TIMEOUT)
 
     def _on_copy_end(self, pin: ReadPin, position: int, succeeded: bool) -> None:

@@ -26,7 +26,7 @@ from kvferry.errors import (
     TimedOut,
     Unavailable,
 )
-from kvferry.protocol.keys import KEY_SIZE, Keys
+from kvferry.protocol.keys import KEY_SIZE, NO_TENANT, Keys, Tenant
 from kvferry.protocol.messages import (
     ID_SIZE,
     LONGEST_PIN,
@@ -129,6 +129,7 @@ class ClientSession(_ReplicaSession):
         """Replies with the replica's epoch."""
         self._enter(self._find_replica(name, spec, None), None)
         self._core.models.remember(spec.model, aliases)
+        self._core.usage.note(spec.model, NO_TENANT)
         if for_transfers:
             self.group.epochs.add_client(self)
         request.reply(self.group.epochs.current)
@@ -150,12 +151,13 @@ class ClientSession(_ReplicaSession):
         """Replies with the geometry if every rank is there and answers."""
         request.reply(self.group.check_serving())
 
-    def lookup(self, request: Request, keys: bytes) -> None:
-        context = self._core.transfer_context
+    def lookup(self, request: Request, keys: bytes, tenant: Tenant = NO_TENANT) -> None:
+        context, model = self._core.transfer_context, self.group.spec.model
 
         def answer(count: int) -> None:
             request.reply(count)
             context.record_latency("lookup", request.received_at)
+            self._core.usage.note(model, tenant, len(keys) // KEY_SIZE, count)
 
         if _count_keys(keys) and self.group.geometry and self._core.has_lease:
             if self._core.traffic.recorders:
@@ -174,20 +176,36 @@ class ClientSession(_ReplicaSession):
         else:
             request.reply(bytes(count))
 
-    def load(self, request: Request, keys: bytes, parent: bytes, blocks: bytes, submitted: float) -> None:
-        self._start_or_shed(Load, request, Keys(keys, parent), blocks, submitted)
+    def load(
+        self, request: Request, keys: bytes, parent: bytes, blocks: bytes, submitted: float, tenant: Tenant = NO_TENANT
+    ) -> None:
+        self._start_or_shed(Load, request, Keys(keys, parent, tenant), blocks, submitted)
 
-    def store(self, request: Request, keys: bytes, parent: bytes, blocks: bytes, submitted: float) -> None:
-        self._start_or_shed(Store, request, Keys(keys, parent), blocks, submitted)
+    def store(
+        self, request: Request, keys: bytes, parent: bytes, blocks: bytes, submitted: float, tenant: Tenant = NO_TENANT
+    ) -> None:
+        self._core.usage.note(self.group.spec.model, tenant)
+        self._start_or_shed(Store, request, Keys(keys, parent, tenant), blocks, submitted)
 
-    def prefetch(self, request: Request, keys: bytes, parent: bytes, submitted: float) -> None:
-        if submission := self._check_hint(request, Keys(keys, parent), submitted):
+    def prefetch(
+        self, request: Request, keys: bytes, parent: bytes, submitted: float, tenant: Tenant = NO_TENANT
+    ) -> None:
+        if submission := self._check_hint(request, Keys(keys, parent, tenant), submitted):
             Prefetch(self._core.transfer_context, self.group, submission).start()
 
-    def pin(self, request: Request, keys: bytes, parent: bytes, submitted: float, name: bytes, seconds: float) -> None:
+    def pin(
+        self,
+        request: Request,
+        keys: bytes,
+        parent: bytes,
+        submitted: float,
+        name: bytes,
+        seconds: float,
+        tenant: Tenant = NO_TENANT,
+    ) -> None:
         if not 0 < seconds <= LONGEST_PIN or len(name) > 2 * KEY_SIZE:
             raise BadRequest(f"a pin needs a short name, and a time above 0 and up to {LONGEST_PIN:g} s")
-        if submission := self._check_hint(request, Keys(keys, parent), submitted):
+        if submission := self._check_hint(request, Keys(keys, parent, tenant), submitted):
             pinning = Pinning(self._core.transfer_context, self.group, submission)
             pinning.name, pinning.seconds = name, seconds
             pinning.start()
@@ -226,11 +244,12 @@ class ClientSession(_ReplicaSession):
         blocks: bytes,
         whole_blocks: int,
         submitted: float,
+        tenant: Tenant = NO_TENANT,
     ) -> None:
         handoff = self._core.handoffs.find(handoff_id)
         if handoff.stage is not Stage.ADMITTED:
             raise BadRequest("the ticket has already been used")
-        submission = self._check_submission(request, Keys(keys, parent), blocks, submitted)
+        submission = self._check_submission(request, Keys(keys, parent, tenant), blocks, submitted)
         handoff.model = self.group.spec.model  # Another client may have taken the ticket.
         publication = Publication(self._core.transfer_context, self.group, submission)
         publication.whole_blocks = whole_blocks

@@ -28,10 +28,6 @@ class WritingTransfer(Transfer):
     _reservation: WriteReservation | None = None
     _copy_failed = False
 
-    def _reserve(self, keys: Keys, parent: bytes, *, optional: bool = False) -> WriteReservation:
-        namespace = self._context.namespace_of(self._replica)
-        return self._host.index.reserve(namespace, keys.packed, parent, self._replica.label, optional=optional)
-
     def _fill(self, reservation: WriteReservation, position: int) -> None:
         """Hold a reservation for the keys from `position` on, and have the ranks copy the blocks that it lacks."""
         self._reservation = reservation
@@ -69,6 +65,7 @@ class Store(WritingTransfer):
     room_priority = 2
     _stored = 0  # Leading blocks that earlier rounds have dealt with.
     _declined = False  # The policy would rather keep what the pool has than the rest of this prompt.
+    _at_quota = False  # Its tenant's own blocks, which are all in use, leave no room for the next one.
     _round_keys: Keys
     # The next round, if it was begun during this one. Nothing of it is visible until this one has ended.
     _early: WriteReservation | None = None
@@ -117,6 +114,7 @@ class Store(WritingTransfer):
             self._host.release(reservation, frees_room=False)
             reservation = self._reserve(keys, b"")
         if not reservation.reach:
+            self._at_quota = reservation.at_quota
             self._host.release(reservation, frees_room=False)
             return False
         self._fill(reservation, self._stored)
@@ -178,6 +176,8 @@ class Store(WritingTransfer):
     def _is_room_coming(self) -> bool:
         """Without a lower tier, waiting would only let this store evict what others have just stored."""
         tiers, index = self._tiers, self._host.index
+        if self._at_quota:  # It would hold up the other tenants' stores behind it in the line.
+            return False
         if index.frozen or index.growing:
             return not index.frozen
         return tiers.writing or (tiers.any_available and bool(self._context.live_copies or tiers.runs_being_read))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 from kvferry.core.index.pages import Pages
 from kvferry.core.index.runs import NamespaceIndex
+from kvferry.protocol.keys import NO_TENANT
 
 Counted = Callable[[int], object]
 Flushed = Callable[[Exception | None], object]
@@ -45,6 +46,10 @@ class Tier(ABC):
     def holds(self, namespace: NamespaceIndex, keys: bytes) -> int:
         """How many leading blocks are worth trying to read."""
 
+    def sizes_of(self, models: Iterable[str]) -> dict[str, int]:
+        """The bytes that an indexed tier holds of each model."""
+        raise NotImplementedError
+
     def count(self, namespace: NamespaceIndex, keys: bytes, then: Counted) -> None:
         """Find out how many leading blocks a tier that is not indexed has. It may stop short, to answer in time."""
         raise NotImplementedError
@@ -55,7 +60,14 @@ class Tier(ABC):
 
     @abstractmethod
     def write(
-        self, namespace: NamespaceIndex, keys: bytes, pages: Pages, parent: bytes, stored_at: float, then: Counted
+        self,
+        namespace: NamespaceIndex,
+        keys: bytes,
+        pages: Pages,
+        parent: bytes,
+        stored_at: float,
+        then: Counted,
+        tenant: int = NO_TENANT,
     ) -> None:
         """Keep `pages`, and say how many were written.
 
@@ -91,7 +103,14 @@ class OtherHosts(Tier):
         raise NotImplementedError
 
     def write(
-        self, namespace: NamespaceIndex, keys: bytes, pages: Pages, parent: bytes, stored_at: float, then: Counted
+        self,
+        namespace: NamespaceIndex,
+        keys: bytes,
+        pages: Pages,
+        parent: bytes,
+        stored_at: float,
+        then: Counted,
+        tenant: int = NO_TENANT,
     ) -> None:
         raise NotImplementedError
 

@@ -18,7 +18,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from kvferry.core.host_pool import HostPool
-from kvferry.core.index.index import ReadPin
+from kvferry.core.index.index import ReadPin, WriteReservation
 from kvferry.core.index.runs import NamespaceIndex, Run
 from kvferry.core.models import Models
 from kvferry.core.pins import PinTable
@@ -77,6 +77,7 @@ class Transfer(ABC):
     to_host: bool
     room_priority: int  # Lower numbers get free pages first.
     is_timed = True  # It counts in the latency of stores or loads.
+    may_exceed_quota = False
 
     def __init__(self, context: TransferContext, replica: ReplicaGroup, submission: Submission) -> None:
         self.state = State.RUNNING
@@ -140,6 +141,18 @@ class Transfer(ABC):
 
     def _block_ids(self, start: int, stop: int) -> bytes:
         return self._submission.blocks[start * ID_SIZE : stop * ID_SIZE]
+
+    def _reserve(self, keys: Keys, parent: bytes, *, optional: bool = False) -> WriteReservation:
+        namespace, owner = self._context.namespace_of(self._replica), self._replica.label
+        return self._host.index.reserve(
+            namespace,
+            keys.packed,
+            parent,
+            owner,
+            self.keys.tenant,
+            optional=optional,
+            exceed_quota=self.may_exceed_quota,
+        )
 
     def _start_copy(self, block_ids: bytes, pin: ReadPin, position: int) -> None:
         submission = self._submission

@@ -131,7 +131,7 @@ class WriteQueue:
             self._host.release(pin)
             then()
 
-        job = self._new_job(namespace, Keys(packed), pages, stored_at, ended)
+        job = self._new_job(namespace, Keys(packed, b"", pin.runs[-1].tenant), pages, stored_at, ended)
 
         def counted(present: int) -> None:
             job.started = present
@@ -195,7 +195,7 @@ class WriteQueue:
 
         self._writing += 1
         ended = self._operations.watch(IO_TIMEOUT, written, self._start_writes, written)
-        self._tier.write(job.namespace, keys.packed, pages, keys.parent, job.stored_at, ended)
+        self._tier.write(job.namespace, keys.packed, pages, keys.parent, job.stored_at, ended, keys.tenant)
 
     def _drop(self, job: _Job) -> None:
         """The job has left the queue. Count whatever of it was never given to the tier."""

@@ -4,6 +4,7 @@ A call that has to wait does not block. The core keeps its `Request`, and a late
 on being read meanwhile, so the death of the other side is seen at once.
 """
 
+import inspect
 import logging
 from collections.abc import Callable, Iterable
 from functools import cache, partial
@@ -26,7 +27,7 @@ class Session(Protocol):
     """An object that the manager hosts for one connection.
 
     An exposed method takes a `Request`, which it must answer now or later. The annotations of its other parameters
-    are the schema for the call's arguments.
+    are the schema for the call's arguments. A caller may leave out those that have defaults.
     """
 
     def close(self, *, orderly: bool) -> None:
@@ -116,6 +117,12 @@ class Connection:
 
 @cache
 def _schema(method: Callable[..., None]) -> Callable[[msgspec.Raw], tuple[Any, ...]]:
-    types = tuple(hint for name, hint in get_type_hints(method).items() if name not in ("request", "return"))
-    decode: Callable[[msgspec.Raw], tuple[Any, ...]] = msgspec.msgpack.Decoder(tuple.__class_getitem__(types)).decode
-    return decode
+    parameters = inspect.signature(method).parameters
+    fields = [
+        (name, hint) if parameters[name].default is inspect.Parameter.empty else (name, hint, parameters[name].default)
+        for name, hint in get_type_hints(method, include_extras=True).items()
+        if name not in ("request", "return")
+    ]
+    arguments = msgspec.defstruct("Arguments", fields, array_like=True, forbid_unknown_fields=True, gc=False)
+    decode = msgspec.msgpack.Decoder(arguments).decode
+    return lambda raw: msgspec.structs.astuple(decode(raw))

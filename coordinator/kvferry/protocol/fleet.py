@@ -4,6 +4,8 @@ import hmac
 
 import msgspec
 
+from kvferry.protocol.keys import NO_TENANT, Tenant
+
 FLEET_VERSION = 1  # Hosts serve each other only if they agree on it.
 MAX_COUNT_KEYS = 8192  # Keys in one `Count`.
 MAX_READ_KEYS = 512  # Keys in one `Read`.
@@ -97,6 +99,7 @@ class Claimed(msgspec.Struct, array_like=True):
     keys: bytes
     parent: bytes
     has_payload: bool
+    tenant: Tenant = NO_TENANT
 
 
 class Member(msgspec.Struct, frozen=True):

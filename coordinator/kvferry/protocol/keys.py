@@ -10,7 +10,7 @@ import hashlib
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, overload
+from typing import Annotated, Any, overload
 
 import msgspec
 
@@ -18,6 +18,16 @@ from kvferry import _native
 
 KEY_SIZE = 16
 _TOKEN_SIZE = 4
+
+Tenant = Annotated[int, msgspec.Meta(ge=0)]  # The digest of a salt, in 64 bits.
+NO_TENANT = 0
+
+
+def tenant_of(salt: str | None) -> int:
+    """The start of the salt's SHA-256. The salt itself is a secret, and never leaves the engine."""
+    if not salt:
+        return NO_TENANT
+    return int.from_bytes(hashlib.sha256(str(salt).encode(errors="surrogatepass")).digest()[:8], "big")
 
 
 def split(packed: bytes) -> tuple[bytes, ...]:
@@ -34,13 +44,21 @@ _cached_format = lru_cache(maxsize=4)(_format)
 
 
 class Keys(Sequence[bytes]):
-    """A run of consecutive keys. A slice remembers the key before it, which tells the cache what it extends."""
+    """A run of consecutive keys, with the tenant that their blocks are charged to.
 
-    __slots__ = ("packed", "parent")
+    A slice also remembers the key before it, which tells the cache what it extends.
+    """
 
-    def __init__(self, packed: bytes, parent: bytes = b"") -> None:
+    __slots__ = ("packed", "parent", "tenant")
+
+    def __init__(self, packed: bytes, parent: bytes = b"", tenant: int = NO_TENANT) -> None:
         self.packed = packed
         self.parent = parent
+        self.tenant = tenant
+
+    def charged_to(self, salt: str | None) -> "Keys":
+        """The same keys, as those of the tenant with this salt. It is for engines whose own hashes cover the salt."""
+        return Keys(self.packed, self.parent, tenant_of(salt))
 
     @classmethod
     def of(cls, keys: Iterable[bytes]) -> "Keys":
@@ -67,9 +85,9 @@ class Keys(Sequence[bytes]):
         if isinstance(chosen, int):
             return self.packed[chosen * KEY_SIZE : (chosen + 1) * KEY_SIZE]
         if chosen.step != 1:
-            return Keys.of(self[position] for position in chosen)
+            return Keys(b"".join(self[position] for position in chosen), b"", self.tenant)
         parent = self[chosen.start - 1] if chosen.start else self.parent
-        return Keys(self.packed[chosen.start * KEY_SIZE : chosen.stop * KEY_SIZE], parent)
+        return Keys(self.packed[chosen.start * KEY_SIZE : chosen.stop * KEY_SIZE], parent, self.tenant)
 
     def __eq__(self, other: object) -> bool:
         return list(self) == list(other) if isinstance(other, Keys | list | tuple) else NotImplemented
@@ -100,7 +118,7 @@ def make_keys(
         before = _native.chain(parent, tokens[start:end], block_size, True)
         parent = _digest(parent=before[-KEY_SIZE:] or parent, position=position, medium=digest)
         packed, start = packed + before, end
-    return Keys(packed + _native.chain(parent, tokens[start:], block_size, True))
+    return Keys(packed + _native.chain(parent, tokens[start:], block_size, True), b"", tenant_of(salt))
 
 
 def bind_hashes(
@@ -112,7 +130,7 @@ def bind_hashes(
         encoded = [b"s" + one.encode() if isinstance(one, str) else b"b" + one for one in block_hashes]
     except TypeError:
         raise ValueError("block_hashes must hold one bytes or str hash for each block") from None
-    return Keys(b"".join([hashlib.sha256(root + one).digest()[:KEY_SIZE] for one in encoded]))
+    return Keys(b"".join([hashlib.sha256(root + one).digest()[:KEY_SIZE] for one in encoded]), b"", tenant_of(salt))
 
 
 def _digest(**fields: object) -> bytes:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import msgspec
 
+OTHERS, NO_SALT = "(others)", "(no salt)"  # The names of two rows of `Usage`.
+
 
 @dataclass(slots=True)
 class Account:
@@ -75,6 +77,17 @@ class Estimate(msgspec.Struct):
     hit_rate: float
 
 
+class Usage(msgspec.Struct):
+    """What one model or tenant has looked up since the start, and what it holds now."""
+
+    name: str  # For a tenant, its name in the config or else the digest of its salt.
+    lookup_blocks: int
+    hit_blocks: int
+    sizes: dict[str, int]  # In bytes, by tier.
+    guarantee: float = 0.0  # A share of each of those tiers, as is the next.
+    quota: float = 1.0
+
+
 class Status(msgspec.Struct):
     pid: int
     problems: list[str]  # What an operator should look at; empty when all is well.
@@ -97,6 +110,8 @@ class Status(msgspec.Struct):
     pinned_prefixes: int = 0  # Those that clients have pinned for a time.
     pinned_bytes: int = 0
     pin_ceiling: int = 0
+    models: list[Usage] = []
+    tenants: list[Usage] = []
 
 
 class ClearReport(msgspec.Struct):

@@ -50,7 +50,7 @@ class Assembly:
         counters, misses = Counter[str](), Misses()
         self._keeper = PoolKeeper(pool, config.host.size, loop)
         record = PoolRecord(pool, self._keeper.mapping.size)
-        index = Index("host", ledger, self._new_policy(), misses, record)
+        index = Index("host", ledger, self._new_policy(), misses, record, config.tenants.by_digest)
         self.meter = Meter(
             lambda: {**counters, "evicted_blocks": index.evicted_blocks, "refused_connections": admission.refused}
         )
@@ -81,6 +81,7 @@ class Assembly:
                 stall_timeout=config.coordinator.stall_timeout,
                 handoff_capacity=config.handoff.capacity,
                 pin_share=config.host.pin_share,
+                tenants=config.tenants.by_digest,
                 record_latency=self.meter.record_latency,
                 **options,
             )
@@ -147,7 +148,7 @@ class Assembly:
         if disk.folders:
             from kvferry.tiers.disk import DiskTier
 
-            yield DiskTier(context, disk.folders, disk.size, ledger, self._new_policy())
+            yield DiskTier(context, disk.folders, disk.size, ledger, self._new_policy(), self._config.tenants.by_digest)
         if remote.url:
             from kvferry.tiers.remote import RemoteTier
 

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from kvferry.core.handoffs import DELIVERED
 from kvferry.core.index.misses import REASONS
-from kvferry.protocol.status import Status
+from kvferry.protocol.status import Status, Usage
 from kvferry.server.meter import BOUNDS, Reading
 
 _PLAIN_COUNTERS = {
@@ -51,6 +51,8 @@ _Samples = Iterable[tuple[tuple[object, ...], float]]
 def families(status: Status, reading: Reading) -> Iterator[Metric]:
     yield from _counters(status)
     yield from _gauges(status)
+    yield from _usage("model", status.models)
+    yield from _usage("tenant", status.tenants)
     text = "Lookups, in the coordinator; loads and stores, from the client's call to the coordinator's answer"
     durations = HistogramMetricFamily("kvferry_call_duration_seconds", text, labels=["call"])
     for call, counts in reading.counts.items():
@@ -113,6 +115,17 @@ def _gauges(status: Status) -> Iterator[Metric]:
     yield gauge("rank_backlog_tasks", "Tasks that a rank owes", labels, ((at, rank.backlog) for at, rank in ranks))
     states = (((*at, state), rank.state == state) for at, rank in ranks for state in ("alive", "stalled", "absent"))
     yield gauge("rank_state", "1 for the state that a rank is in", [*labels, "state"], states)
+
+
+def _usage(label: str, rows: list[Usage]) -> Iterator[Metric]:
+    looked_up, hits = (
+        [((row.name,), row.lookup_blocks) for row in rows],
+        [((row.name,), row.hit_blocks) for row in rows],
+    )
+    yield _family(CounterMetricFamily, f"{label}_lookup_blocks", f"Blocks looked up, by {label}", [label], looked_up)
+    yield _family(CounterMetricFamily, f"{label}_hit_blocks", f"Blocks found, by {label}", [label], hits)
+    sizes = (((row.name, tier), size) for row in rows for tier, size in row.sizes.items())
+    yield _family(GaugeMetricFamily, f"{label}_bytes", f"Bytes that a {label} holds in a tier", [label, "tier"], sizes)
 
 
 def _family(

@@ -12,6 +12,7 @@ from kvferry.protocol.status import Estimate, RankStatus, ReplicaStatus, Status,
 from kvferry.protocol.version import Version
 from kvferry.server.meter import Meter, between
 from kvferry.server.sharing import differences, identity_of
+from kvferry.server.usage import usage_by_model, usage_by_tenant
 from kvferry.units import Size
 
 _SLOW_TASK = 2.0  # Seconds. A task this old is worth a look, well before its rank counts as stalled.
@@ -53,6 +54,8 @@ def status_of(core: Core, meter: Meter) -> Status:
         pinned_prefixes=len(core.pins),
         pinned_bytes=core.pins.size,
         pin_ceiling=core.pins.ceiling,
+        models=usage_by_model(core),
+        tenants=usage_by_tenant(core),
         estimates=_estimates(core),
         not_sharing=list(differences(replicas, identities, core.models)),
     )

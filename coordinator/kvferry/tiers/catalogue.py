@@ -11,6 +11,7 @@ from kvferry.core.index.index import Index
 from kvferry.core.index.misses import Misses
 from kvferry.core.index.pages import Pages, no_pages, sparse_memory
 from kvferry.core.index.policy import Lru
+from kvferry.core.index.quotas import NamedTenants
 from kvferry.core.index.restore import Contents
 from kvferry.core.index.runs import NamespaceIndex
 from kvferry.core.ledger import Ledger
@@ -30,8 +31,10 @@ def model_tag(model: str) -> int:
 class Catalogue(Index):
     """An index whose pages are slots on disk, and whose models are known only by their tags."""
 
-    def __init__(self, tables: Tables, ledger: Ledger, policy: Lru, misses: Misses) -> None:
-        super().__init__("disk", ledger, policy, misses)
+    def __init__(
+        self, tables: Tables, ledger: Ledger, policy: Lru, misses: Misses, tenants: NamedTenants | None
+    ) -> None:
+        super().__init__("disk", ledger, policy, misses, tenants=tenants)
         self._checksums: dict[int, NDArray[numpy.uint64]] = {}  # By slot size, then by slot.
         self._serial = 1
         if recovered := recover(tables):
@@ -78,7 +81,8 @@ class Catalogue(Index):
     def _restore_from(self, disk: Recovered) -> None:
         rows = disk.forest.rows
         namespaces = [NamespaceIndex(_DIGEST.pack(*name), name[2], str(name[1])) for name in disk.namespaces]
-        contents = Contents(disk.forest, disk.entries["key"][rows], disk.offsets[rows], namespaces, disk.namespace_of)
+        keys, tenants = disk.entries["key"][rows], disk.tenants[rows[disk.forest.starts]]
+        contents = Contents(disk.forest, keys, disk.offsets[rows], namespaces, disk.namespace_of, tenants)
         self.restore(contents)
         self._serial = int(disk.entries["serial"].max()) + 1
         checksums = disk.entries["checksum"][rows]

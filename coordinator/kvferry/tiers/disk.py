@@ -2,7 +2,7 @@
 
 import mmap
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -13,11 +13,12 @@ import numpy
 from kvferry.core.index.index import ReadPin, WriteReservation
 from kvferry.core.index.pages import Pages
 from kvferry.core.index.policy import Lru
+from kvferry.core.index.quotas import NamedTenants
 from kvferry.core.index.runs import NamespaceIndex
 from kvferry.core.ledger import Ledger
 from kvferry.core.tier import Cleared, Counted, Flushed
 from kvferry.errors import ConfigError
-from kvferry.protocol.keys import KEY_SIZE, split
+from kvferry.protocol.keys import KEY_SIZE, NO_TENANT, split
 from kvferry.tiers.base import ThreadedTier, TierContext, checksum
 from kvferry.tiers.catalogue import Catalogue, model_tag
 from kvferry.tiers.disk_health import DiskHealth
@@ -41,6 +42,7 @@ class _Write:
     pages: Pages
     parent: bytes
     then: Counted
+    tenant: int
     attempts: int = 0
 
 
@@ -48,13 +50,21 @@ class DiskTier(ThreadedTier):
     name = "disk"
     indexed = waits_when_busy = True
 
-    def __init__(self, context: TierContext, folders: Sequence[str], size: int, ledger: Ledger, policy: Lru) -> None:
+    def __init__(
+        self,
+        context: TierContext,
+        folders: Sequence[str],
+        size: int,
+        ledger: Ledger,
+        policy: Lru,
+        tenants: NamedTenants | None = None,
+    ) -> None:
         self.readers = self.max_writes = 4 * len(folders)
         super().__init__(context)
         self._files = Files(folders, size)
         ledger.add_pool(self.name, self._files.capacity)
         try:
-            self.index = Catalogue(self._files.tables, ledger, policy, context.misses)
+            self.index = Catalogue(self._files.tables, ledger, policy, context.misses, tenants)
         except OSError as error:
             self._files.close()
             raise ConfigError(f"cannot read disk.path: {error}") from None
@@ -74,6 +84,10 @@ class DiskTier(ThreadedTier):
     def holds(self, namespace: NamespaceIndex, keys: bytes) -> int:
         return self.index.lookup(self.index.namespace_for(namespace), keys)
 
+    def sizes_of(self, models: Iterable[str]) -> dict[str, int]:
+        sizes = self.index.sizes_by_model()
+        return {model: sizes[str(model_tag(model))] for model in models}
+
     def read(self, namespace: NamespaceIndex, keys: bytes, pages: Pages, then: Counted) -> None:
         pin = self.index.pin(self.index.namespace_for(namespace), keys[: len(pages) * KEY_SIZE])
         slots, size = pin.pages, pin.namespace.page_size
@@ -92,9 +106,16 @@ class DiskTier(ThreadedTier):
         self._run(next(self._read_threads), fetch, partial(self._on_read, pin, keys, then))
 
     def write(
-        self, namespace: NamespaceIndex, keys: bytes, pages: Pages, parent: bytes, stored_at: float, then: Counted
+        self,
+        namespace: NamespaceIndex,
+        keys: bytes,
+        pages: Pages,
+        parent: bytes,
+        stored_at: float,
+        then: Counted,
+        tenant: int = NO_TENANT,
     ) -> None:
-        self._start_write(_Write(namespace, keys, pages, parent, then))
+        self._start_write(_Write(namespace, keys, pages, parent, then, tenant))
 
     def clear(self, model: str | None, then: Cleared) -> None:
         tag = None if model is None else model_tag(model)
@@ -157,8 +178,8 @@ class DiskTier(ThreadedTier):
     def _start_write(self, write: _Write) -> None:
         namespace = self.index.namespace_for(write.namespace)
         keys = b"" if write.namespace.cleared else write.keys
-        reservation = self.index.reserve(namespace, keys, write.parent, "write-behind")
-        if unplaced := len(keys) // KEY_SIZE - reservation.reach:
+        reservation = self.index.reserve(namespace, keys, write.parent, "write-behind", write.tenant)
+        if (unplaced := len(keys) // KEY_SIZE - reservation.reach) and not reservation.at_quota:
             self._note_no_room(namespace, unplaced)
         if not reservation.pages:
             self.index.release(reservation)
@@ -196,7 +217,7 @@ class DiskTier(ThreadedTier):
             self.index.checksums(namespace.page_size)[numbers] = entries["checksum"]
             self.index.commit(reservation)
             self._health.write_succeeded()
-            self._write_entries(namespace, reservation.pages, entries)
+            self._write_entries(namespace, reservation.pages, entries, write.tenant)
         self.index.release(reservation)
         self._collect_soon()
         if failure:
@@ -214,7 +235,9 @@ class DiskTier(ThreadedTier):
             self._health.write_lost(f"a write failed: {failure}")
         write.then(len(entries) if written else 0)
 
-    def _write_entries(self, namespace: NamespaceIndex, slots: Pages, entries: Entries) -> None:
+    def _write_entries(
+        self, namespace: NamespaceIndex, slots: Pages, entries: Entries, tenant: int = NO_TENANT
+    ) -> None:
         def ended(failure: Exception | None) -> None:
             if failure is None:
                 return
@@ -228,7 +251,7 @@ class DiskTier(ThreadedTier):
 
         if slots and not self._closed:
             offsets = numpy.array(slots, numpy.int64)
-            self._run(_TABLES, partial(self._files.tables.write, namespace.page_size, offsets, entries), ended)
+            self._run(_TABLES, partial(self._files.tables.write, namespace.page_size, offsets, entries, tenant), ended)
 
     def _check(self) -> None:
         """Find out whether the files are in place, and whether a full disk has room again."""

@@ -3,18 +3,23 @@
 import errno
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import pairwise
 
 import numpy
 from numpy.typing import NDArray
 
+from kvferry.protocol.keys import NO_TENANT
 from kvferry.tiers.folder import FILE_NAME, VERSION, Folder
 
 SECTOR = 4096
 ENTRY = numpy.dtype(
     [("key", "V16"), ("parent", "V16"), ("namespace", "<u8"), ("model", "<u8"), ("checksum", "<u8"), ("serial", "<u8")]
 )
+# A slot's tenant is in a second file. The row counts only while it has its entry's checksum, so it is never erased.
+_TENANT_ROW = numpy.dtype([("checksum", "<u8"), ("tenant", "<u8")])
 Entries = NDArray[numpy.void]
+Tenants = NDArray[numpy.uint64]
 Integers = NDArray[numpy.int64]
 
 _CHUNK_ENTRIES = 1 << 14  # A thread that works on this many holds the GIL for well under a millisecond.
@@ -34,6 +39,8 @@ class Tables:
         for size in self.slot_sizes:
             self._folder.watch(_name(size))
             self._folder.shorten(_name(size), self._capacity // size * ENTRY.itemsize)
+            with suppress(FileNotFoundError):
+                self._folder.shorten(_tenants_name(size), self._capacity // size * _TENANT_ROW.itemsize)
 
     def read(self, slot_size: int) -> Iterator[tuple[Integers, Entries]]:
         """The offsets of the slots that are in use, and their entries, some at a time."""
@@ -42,11 +49,23 @@ class Tables:
                 used = numpy.flatnonzero(entries["serial"])
                 yield (first + used) * slot_size, entries if len(used) == len(entries) else entries.take(used)
 
-    def write(self, slot_size: int, offsets: Integers, entries: Entries) -> None:
+    def read_tenants(self, offsets: Integers, slot_size: int, entries: Entries) -> Tenants:
+        """The tenant of each entry that one step of `read` has given."""
+        tenants, slots = numpy.zeros(len(entries), numpy.uint64), offsets // slot_size
+        with suppress(FileNotFoundError), self._folder.open(_tenants_name(slot_size), os.O_RDONLY) as fd:
+            first = int(slots[0]) if len(slots) else 0
+            rows = _read(fd, first, _CHUNK_ENTRIES, _TENANT_ROW)
+            rows = rows[slots[slots < first + len(rows)] - first]
+            tenants[: len(rows)] = rows["tenant"] * (rows["checksum"] == entries["checksum"][: len(rows)])
+        return tenants
+
+    def write(self, slot_size: int, offsets: Integers, entries: Entries, tenant: int = NO_TENANT) -> None:
         """Write the entries of some slots, and erase those of the slots of other sizes that they overlap."""
         if slot_size not in self.slot_sizes:
             self._folder.watch(_name(slot_size))
             self.slot_sizes.append(slot_size)
+        if tenant != NO_TENANT:
+            self._write_tenant(slot_size, offsets // slot_size, entries, tenant)
         for size in sorted(self.slot_sizes, key=lambda size: size != slot_size):
             with self._folder.open(_name(size), os.O_RDWR) as fd:
                 for start, stop in _consecutive(offsets // slot_size):
@@ -68,6 +87,8 @@ class Tables:
             with self._folder.open(_name(size), os.O_RDWR) as fd:
                 if model is None:
                     os.ftruncate(fd, 0)
+                    with suppress(FileNotFoundError):
+                        self._folder.shorten(_tenants_name(size), 0)
                 else:
                     erased += sum(_erase_chunk(fd, first, entries, model) for first, entries in _chunks(fd))
                 os.fsync(fd)
@@ -77,6 +98,15 @@ class Tables:
     def sync(self) -> None:
         for size in self.slot_sizes:
             self._folder.sync(_name(size))
+            with suppress(FileNotFoundError):
+                self._folder.sync(_tenants_name(size))
+
+    def _write_tenant(self, slot_size: int, slots: Integers, entries: Entries, tenant: int) -> None:
+        rows = numpy.zeros(len(entries), _TENANT_ROW)
+        rows["checksum"], rows["tenant"] = entries["checksum"], tenant
+        with self._folder.open(_tenants_name(slot_size), os.O_WRONLY | os.O_CREAT) as fd:
+            for start, stop in _consecutive(slots):
+                _write(fd, int(slots[start]), rows[start:stop])
 
     def _sizes_in_folder(self) -> list[int]:
         names = filter(None, map(FILE_NAME.fullmatch, self._folder.names()))
@@ -88,13 +118,17 @@ def _name(slot_size: int) -> str:
     return f"kvferry-v{VERSION}-{slot_size}.table"
 
 
-def _read(fd: int, first: int, count: int) -> Entries:
-    data = os.pread(fd, count * ENTRY.itemsize, first * ENTRY.itemsize)
-    return numpy.frombuffer(data, ENTRY, len(data) // ENTRY.itemsize)
+def _tenants_name(slot_size: int) -> str:
+    return f"kvferry-v{VERSION}-{slot_size}.tenants"
+
+
+def _read(fd: int, first: int, count: int, row: numpy.dtype[numpy.void] = ENTRY) -> Entries:
+    data = os.pread(fd, count * row.itemsize, first * row.itemsize)
+    return numpy.frombuffer(data, row, len(data) // row.itemsize)
 
 
 def _write(fd: int, first: int, entries: Entries) -> None:
-    if os.pwrite(fd, entries.tobytes(), first * ENTRY.itemsize) < entries.nbytes:
+    if os.pwrite(fd, entries.tobytes(), first * entries.itemsize) < entries.nbytes:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 

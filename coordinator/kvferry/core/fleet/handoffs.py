@@ -57,7 +57,7 @@ class ExportedHandoffs:
         handoff.stage = Stage.DELIVERING  # The first renewal corrects this, if the consumer is held up.
         self._watch(handoff, consumer)
         assert handoff.keys is not None
-        return Claimed(handoff.keys.packed, handoff.keys.parent, bool(handoff.payload))
+        return Claimed(handoff.keys.packed, handoff.keys.parent, bool(handoff.payload), handoff.keys.tenant)
 
     def is_claimed(self, handoff_id: str) -> bool:
         handoff = self._table.get(handoff_id)
@@ -139,7 +139,7 @@ class ImportedHandoff(RemoteProducer):
             request.fail(reply if isinstance(reply, Exception) else Unavailable("the claim was not understood"))
             return
         state = self._state = HandoffState(self._id, 0, call.namespace.model, consumer, Stage.CLAIMED)
-        state.keys, state.producer = Keys(reply.keys, reply.parent), self
+        state.keys, state.producer = Keys(reply.keys, reply.parent, reply.tenant), self
         state.watcher = Request(lambda _, outcome: self._on_end(str(outcome)))
         self._table.enter(state)
         self._renewed_at = self._timers.now

@@ -8,6 +8,7 @@ from kvferry.core.index.leaves import QueueEntry
 from kvferry.core.index.misses import Misses
 from kvferry.core.index.pages import PageAllocator, Pages, no_pages
 from kvferry.core.index.policy import Lru
+from kvferry.core.index.quotas import Quotas
 from kvferry.core.index.record import PoolRecord
 from kvferry.core.index.runs import NamespaceIndex, Run
 from kvferry.core.index.table import KeyTable
@@ -38,12 +39,13 @@ class Evictor:
         tree: RunTree,
         allocator: PageAllocator,
         policy: Lru,
+        quotas: Quotas,
         misses: Misses | None,
         record: PoolRecord,
     ) -> None:
         self.evicted_blocks = 0
         self._tier, self._ledger, self._misses, self._record = tier, ledger, misses, record
-        self._tree, self._allocator, self._policy = tree, allocator, policy
+        self._tree, self._allocator, self._policy, self._quotas = tree, allocator, policy, quotas
         self._sweep = 0  # The offset from which the next search also tries slots that no victim leads to.
 
         self._cleared_leaves: list[list[QueueEntry]] = []  # None of the lists is empty.
@@ -84,6 +86,23 @@ class Evictor:
             evicted += cost
         return pages
 
+    def make_room_in_quota(self, tenant: int, size: int, wanted: int, taken: int) -> int:
+        """Evict a tenant's oldest blocks for `wanted` pages of `size`, and return how many of those it may have.
+
+        It has already `taken` some bytes that the ledger has yet to learn of. A tenant that is over its quota gets half
+        of what it evicts, and so comes back within it.
+        """
+        wanted = min(wanted, self._quotas.quotas[tenant] // size)
+        room, evicted = self._quotas.room(tenant) - taken, 0
+        excess = min(wanted * size - room, 2 * wanted * size)
+        while evicted < excess and (victim := self._policy.oldest_of(tenant, size)):
+            page_size = victim.namespace.page_size
+            blocks = min(-((evicted - excess) // page_size), victim.blocks)
+            self._allocator.give(page_size, self.evict(victim, blocks))
+            self.settle(victim)
+            evicted += blocks * page_size
+        return min(wanted, max(room + evicted, evicted // 2) // size)
+
     def settle(self, run: Run) -> None:
         """Deal with a run that may have lost its last pin or child: offer it to the policy, or remove it if empty."""
         while run.number and not run.pins and not run.children:
@@ -107,8 +126,7 @@ class Evictor:
 
     def discard_runs(self, namespace: NamespaceIndex) -> None:
         """Take a cleared namespace's leaves from the policy, for `collect` to free with all that leads to them."""
-        if leaves := self._policy.withdraw(namespace):
-            self._cleared_leaves.append(leaves)
+        self._cleared_leaves += self._policy.withdraw(namespace)
 
     @property
     def has_deferred_work(self) -> bool:
@@ -138,6 +156,7 @@ class Evictor:
         """
         allocator, victim_size = self._allocator, victim.namespace.page_size
         blocks = min(-(-missing * size // victim_size), victim.blocks)
+        blocks = self._quotas.evictable_blocks(victim.tenant, victim_size, blocks) if victim.tenant else blocks
         # Pages beyond a limit that has fallen are evicted, but their place is not used again.
         useless = allocator.limit < allocator.capacity and max(victim.pages(-blocks)) + victim_size > allocator.limit
         if victim_size == size and not useless:
@@ -186,7 +205,8 @@ class Evictor:
         victims, own = self._policy.peek(width), self._policy.peek(1, size)
         own_age = self._policy.age(own[0]) if own else 0  # It is a smaller loss than blocks that are younger.
         hot_age = self._policy.age(victims[0]) / _HOT if victims and spare_hot else 0
-        bounds = Bounds(max_cost, min_age=max(hot_age, own_age / _WARM), min_mean_age=own_age)
+        spare = {tenant: self._quotas.spare(tenant) for tenant in self._quotas.guarantees}
+        bounds = Bounds(max_cost, min_age=max(hot_age, own_age / _WARM), min_mean_age=own_age, spare=spare)
         cleared = [run for leaves in self._cleared_leaves[-width:] for _, run in leaves[-width:]][-width:]
         candidates = []
         for run in victims + cleared:
@@ -208,7 +228,7 @@ class Evictor:
         for run, pages in vacancy.cleared:
             taken = array("q", filter(run.remove_page, pages))  # An earlier vacancy may have taken one of them.
             self._allocator.give(run.namespace.page_size, taken)
-            self._ledger.evict(self._tier, len(taken) * run.namespace.page_size)
+            self._ledger.evict(self._tier, len(taken) * run.namespace.page_size, run.tenant)
 
     def _note_denied(self, size: int, pages: int) -> None:
         """A store could not have the room that the policy wanted to give it."""
@@ -237,8 +257,9 @@ class Evictor:
         while self._planned_trims and work > 0:
             run, keep = self._planned_trims[-1]
             work -= _RUN_BLOCKS
-            if run.evictable and keep < run.blocks and not run.namespace.cleared:
-                blocks = min(run.blocks - keep, _STEP_BLOCKS)
+            wanted = min(run.blocks - keep, _STEP_BLOCKS)
+            blocks = self._quotas.evictable_blocks(run.tenant, run.namespace.page_size, wanted)
+            if blocks and run.evictable and not run.namespace.cleared:
                 work -= blocks
                 self._allocator.give(run.namespace.page_size, self.evict(run, blocks))
                 self.settle(run)
@@ -287,6 +308,6 @@ class Evictor:
         if not namespace.cleared:
             namespace.runs.remove(keys)
             self._record.note_free(namespace.page_size, pages.tobytes())
-        self._ledger.evict(self._tier, blocks * namespace.page_size)
+        self._ledger.evict(self._tier, blocks * namespace.page_size, run.tenant)
         run.truncate(kept)
         return pages

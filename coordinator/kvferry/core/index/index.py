@@ -16,11 +16,12 @@ from kvferry.core.index.evictor import Evictor
 from kvferry.core.index.misses import Misses
 from kvferry.core.index.pages import OFFSET_SIZE, PageAllocator, Pages, no_pages
 from kvferry.core.index.policy import Lru, Use
+from kvferry.core.index.quotas import NamedTenants, Quotas
 from kvferry.core.index.record import PoolRecord
 from kvferry.core.index.runs import Match, NamespaceIndex, Run, Stamp
 from kvferry.core.index.tree import RunTree
 from kvferry.core.ledger import Ledger, Token
-from kvferry.protocol.keys import KEY_SIZE, split
+from kvferry.protocol.keys import KEY_SIZE, NO_TENANT, split
 
 if TYPE_CHECKING:  # It needs numpy, which a coordinator that starts empty does without.
     from kvferry.core.index.restore import Contents
@@ -50,13 +51,21 @@ class WriteReservation(ReadPin):
     token: Token | None = None
     reach: int = 0  # How many leading blocks its pins cover.
     declined: bool = False  # The blocks after those had to compete for room, and lost.
+    tenant: int = NO_TENANT
+    at_quota: bool = False  # The blocks after those did not fit in the tenant's quota.
 
 
 class Index:
     """The contents of the ledger's pool named `tier`, which it has to itself. Keys are packed into one string."""
 
     def __init__(
-        self, tier: str, ledger: Ledger, policy: Lru, misses: Misses | None = None, record: PoolRecord | None = None
+        self,
+        tier: str,
+        ledger: Ledger,
+        policy: Lru,
+        misses: Misses | None = None,
+        record: PoolRecord | None = None,
+        tenants: NamedTenants | None = None,
     ) -> None:
         self.tier = tier
         self.capacity = ledger.free(tier)
@@ -67,10 +76,11 @@ class Index:
         self._namespaces: dict[bytes, NamespaceIndex] = {}
         self._ledger = ledger
         self._policy = policy
+        self._quotas = Quotas(tier, ledger, tenants or {})
         self._allocator = PageAllocator(self.capacity)
         self._tree = RunTree(self._allocator)
-        self._evictor = Evictor(tier, ledger, self._tree, self._allocator, policy, misses, self.record)
-        policy.start(self.capacity)
+        self._evictor = Evictor(tier, ledger, self._tree, self._allocator, policy, self._quotas, misses, self.record)
+        policy.start(self.capacity, self._quotas)
 
     @property
     def blocks(self) -> int:
@@ -94,9 +104,7 @@ class Index:
         self._namespaces.update({namespace.digest: namespace for namespace in contents.namespaces})
         if len(contents.keys):
             contents.restore(self._tree, self._allocator, self._policy)
-            token = self._ledger.reserve(self.tier, {self.tier: self.capacity - self._allocator.free})
-            assert token
-            self._ledger.keep(token)
+            self._ledger.restore(self.tier, contents.sizes_by_tenant())
 
     def quarantine(self, page_size: int, pages: Pages, owner: str) -> WriteReservation:
         """Keep free pages out of use until `release`, because something that this index never saw may write them."""
@@ -117,6 +125,13 @@ class Index:
     def models(self) -> set[str]:
         """The models that have blocks here."""
         return {namespace.model for namespace in self._namespaces.values() if any(namespace.runs.shards)}
+
+    def sizes_by_model(self) -> Counter[str]:
+        """The bytes of each model's blocks."""
+        sizes: Counter[str] = Counter()
+        for namespace in self._namespaces.values():
+            sizes[namespace.model] += len(namespace.runs) * namespace.page_size
+        return sizes
 
     def keys_by_run(self) -> Iterator[bytes]:
         """The keys of each run, which are empty unless it is ready. The index may change between two of them."""
@@ -179,13 +194,23 @@ class Index:
         return pages
 
     def reserve(
-        self, namespace: NamespaceIndex, keys: bytes, parent: bytes, owner: str, *, optional: bool = False
+        self,
+        namespace: NamespaceIndex,
+        keys: bytes,
+        parent: bytes,
+        owner: str,
+        tenant: int = NO_TENANT,
+        *,
+        optional: bool = False,
+        exceed_quota: bool = False,
     ) -> WriteReservation:
         """Find pages for the blocks that are neither cached nor pending, as far as eviction makes room.
 
         `parent` is the key before the first, if there is one. The policy may decline a large store that is `optional`.
+        A `tenant` at its quota evicts its own blocks, and gets no more room than that unless it may `exceed_quota`.
         """
-        reservation = WriteReservation(namespace)
+        reservation = WriteReservation(namespace, tenant=tenant)
+        is_limited = tenant in self._quotas.limited
         if before := namespace.match(parent):
             self._pin_run(reservation, self._cut_after(before))
         position, total = 0, len(keys) // KEY_SIZE
@@ -202,17 +227,21 @@ class Index:
                 continue
             rest = keys[position * KEY_SIZE :]
             wanted = namespace.runs.absent_prefix(rest)
-            if competed := optional and position + wanted == total and self.must_compete(namespace, wanted):
+            if is_limited:
+                pages = self._add_blocks(
+                    reservation, rest, self._find_pages_in_limits(reservation, wanted, exceed_quota)
+                )
+            elif competed := optional and position + wanted == total and self.must_compete(namespace, wanted):
                 pages = self._compete_for_pages(reservation, rest, use)
-            elif pages := self._find_pages(namespace.page_size, wanted):
-                for start, stop, stamp in self._policy.recall(namespace, rest[: len(pages) * KEY_SIZE]):
-                    self._add_pending(reservation, rest[start * KEY_SIZE : stop * KEY_SIZE], pages[start:stop], stamp)
+            else:
+                pages = self._add_blocks(reservation, rest, self._find_pages(namespace.page_size, wanted))
             if pages:
                 reservation.reach = position + len(pages)
                 reservation.gaps.append(range(position, reservation.reach))
             position = position + wanted if len(pages) == wanted else total
         if reservation.pages:
-            reservation.token = self._ledger.reserve(owner, {self.tier: len(reservation.pages) * namespace.page_size})
+            size = len(reservation.pages) * namespace.page_size
+            reservation.token = self._ledger.reserve(owner, {self.tier: size}, tenant)
             self.record.note_writing(namespace.page_size, reservation.pages.tobytes())
         if not competed:
             self._policy.use(reservation.runs, use)
@@ -293,14 +322,18 @@ class Index:
         spans = sorted((page, page + run.namespace.page_size) for run in runs for page in run.pages())
         for (_, end), (start, _) in pairwise([(0, 0), *spans, (self.capacity, 0)]):
             assert end <= start, f"two pages overlap at {start}, or one lies outside the pool"
-        sizes: Counter[bool] = Counter()
+        sizes, by_tenant = Counter[bool](), Counter[int]()
         for run in runs:
             pending = not run.ready and bool(run.keys)
             assert run.pins or not pending, "a pending run is not pinned"
             sizes[pending] += run.blocks * run.namespace.page_size
+            by_tenant[run.tenant] += run.blocks * run.namespace.page_size
         account = self._ledger.snapshot().pools[self.tier]
         assert (account.cached, account.reserved) == (sizes[False], sizes[True]), "the ledger and the runs disagree"
         assert account.free == self._allocator.free, "the ledger and the allocator disagree"
+        if not account.quarantined:
+            charged = {tenant: self._ledger.held_by(self.tier, tenant) for tenant in by_tenant}
+            assert charged == dict(by_tenant), "a tenant is charged for more or less than it has"
 
     def _check_run(self, run: Run) -> None:
         namespace = run.namespace
@@ -321,6 +354,27 @@ class Index:
         if self.frozen:
             return no_pages()
         return self._allocator.take(size, wanted) if self.growing else self._evictor.make_room(size, wanted)
+
+    def _find_pages_in_limits(self, reservation: WriteReservation, wanted: int, exceed_quota: bool) -> Pages:
+        """`_find_pages`, for a tenant that has a quota or a guarantee."""
+        tenant, size = reservation.tenant, reservation.namespace.page_size
+        taken = len(reservation.pages) * size
+        if tenant in self._quotas.quotas and not self.frozen:
+            allowed = self._evictor.make_room_in_quota(tenant, size, wanted, taken)
+            if allowed < wanted and not exceed_quota:
+                wanted, reservation.at_quota = allowed, True
+        self._quotas.incoming = tenant, taken + wanted * size
+        pages = self._find_pages(size, wanted) if wanted else no_pages()
+        self._quotas.incoming = NO_TENANT, 0
+        return pages
+
+    def _add_blocks(self, reservation: WriteReservation, keys: bytes, pages: Pages) -> Pages:
+        """Make pending runs of as many of the leading `keys` as there are `pages`, and return those."""
+        for start, stop, stamp in (
+            self._policy.recall(reservation.namespace, keys[: len(pages) * KEY_SIZE]) if pages else ()
+        ):
+            self._add_pending(reservation, keys[start * KEY_SIZE : stop * KEY_SIZE], pages[start:stop], stamp)
+        return pages
 
     def _cut_after(self, match: Match) -> Run:
         """The matched run, less any end that the prompt does not share, which must age on its own."""
@@ -367,7 +421,7 @@ class Index:
 
     def _add_pending(self, reservation: WriteReservation, keys: bytes, pages: Pages, stamp: Stamp) -> None:
         parent = reservation.runs[-1] if reservation.runs else None
-        run = self._tree.add(reservation.namespace, keys, pages, parent, stamp)
+        run = self._tree.add(reservation.namespace, keys, pages, parent, stamp, reservation.tenant)
         reservation.fresh.append(run)
         reservation.pages += pages
         self._pin_run(reservation, run)

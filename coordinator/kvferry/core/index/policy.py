@@ -10,6 +10,7 @@ from operator import attrgetter
 
 from kvferry.core.index.history import History
 from kvferry.core.index.leaves import Leaves, QueueEntry
+from kvferry.core.index.quotas import Quotas
 from kvferry.core.index.runs import UNUSED, NamespaceIndex, Run, Stamp
 from kvferry.core.index.visits import Visit, visit_for_known, visit_for_new
 from kvferry.protocol.keys import KEY_SIZE
@@ -42,10 +43,10 @@ class Lru:
         """`clock` gives the time in seconds, which must never go back."""
         self._clock = clock
         self._tick = 0
-        self._leaves = Leaves()
 
-    def start(self, capacity: int) -> None:
-        """The tier holds `capacity` bytes."""
+    def start(self, capacity: int, quotas: Quotas) -> None:
+        """The tier holds `capacity` bytes. No victim is a run that a tenant's guarantee protects."""
+        self._quotas, self._leaves = quotas, Leaves(quotas)
 
     def recall(self, namespace: NamespaceIndex, keys: bytes) -> Iterator[tuple[int, int, Stamp]]:
         """Divide keys that are about to be stored into ranges, each with the stamp that it had when it was evicted."""
@@ -84,6 +85,10 @@ class Lru:
         """
         return self._leaves.oldest(page_size)
 
+    def oldest_of(self, tenant: int, page_size: int) -> Run | None:
+        """The victim for a tenant that is at its quota. It has pages of this size if any of its leaves has."""
+        return self._leaves.oldest(page_size, tenant) or self._leaves.oldest(None, tenant)
+
     def peek(self, count: int, page_size: int | None = None) -> list[Run]:
         """The next `count` victims."""
         runs: list[Run] = []
@@ -102,7 +107,7 @@ class Lru:
         """How many more blocks would have hit so far at other sizes, which are multiples of the capacity."""
         return {}
 
-    def withdraw(self, namespace: NamespaceIndex) -> list[QueueEntry]:
+    def withdraw(self, namespace: NamespaceIndex) -> list[list[QueueEntry]]:
         """Hand over the leaves of a namespace that has been cleared."""
         return self._leaves.withdraw(namespace)
 
@@ -114,7 +119,8 @@ class Adaptive(Lru):
     candidates: the oldest leaf, the new ones, the next of a sweep over all, and the least of earlier searches.
     """
 
-    def start(self, capacity: int) -> None:
+    def start(self, capacity: int, quotas: Quotas) -> None:
+        super().start(capacity, quotas)
         self._capacity = capacity
         self._history = History(capacity)
         self._stored_bytes = 0
@@ -209,11 +215,12 @@ class Adaptive(Lru):
             candidates.clear()
         for candidate in self._judge(dict.fromkeys(runs)):
             heapq.heappush(candidates, candidate)
-        while candidates and not _is_usable(candidates[0][2]):
+        while candidates and not self._is_usable(candidates[0][2]):
             heapq.heappop(candidates)
         if page_size is None:
             return candidates[:1]
-        return sorted(one for one in candidates if one[2].namespace.page_size == page_size and _is_usable(one[2]))[:1]
+        of_that_size = (one for one in candidates if one[2].namespace.page_size == page_size)
+        return sorted(one for one in of_that_size if self._is_usable(one[2]))[:1]
 
     def _end_sparing(self) -> None:
         """Make newcomers of the first few leaves that are no longer spared."""
@@ -242,9 +249,9 @@ class Adaptive(Lru):
             visit.spared_until = None
         return visit.spared_until is not None
 
-
-def _is_usable(run: Run) -> bool:
-    return run.evictable and not run.namespace.cleared
+    def _is_usable(self, run: Run) -> bool:
+        namespace = run.namespace
+        return run.evictable and not namespace.cleared and self._quotas.may_evict(run.tenant, namespace.page_size)
 
 
 def _with_ancestors(runs: list[Run]) -> list[Run]:

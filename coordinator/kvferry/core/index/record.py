@@ -23,9 +23,9 @@ FREE, WRITING, READY = b"\0", b"\1", b"\2"
 
 ROW_SIZE = 64
 # Where each field lies in a row. `serial` rises with each use. `owed` is 1 until the lower tiers have the page.
-FIELDS = {"key": 0, "parent": 16, "serial": 32, "namespace": 40, "state": 48, "owed": 49}
+FIELDS = {"key": 0, "parent": 16, "serial": 32, "namespace": 40, "tenant": 48, "state": 56, "owed": 57}
 _pack_serial = struct.Struct("<Q").pack
-_pack_serial_and_namespace = struct.Struct("<QQ").pack
+_pack_numbers = struct.Struct("<QQQ").pack  # The serial, the namespace and the tenant.
 
 
 class RecordMemory(Protocol):
@@ -92,7 +92,7 @@ class PoolRecord:
             self.note_free(size, pages)
             return
         self.serial += 1
-        numbers = _pack_serial_and_namespace(self.serial, namespace.number_in_record or self._add(namespace))
+        numbers = _pack_numbers(self.serial, namespace.number_in_record or self._add(namespace), run.tenant)
         parent = (run.parent and run.parent.keys[-KEY_SIZE:]) or bytes(KEY_SIZE)
         scatter(columns["key"], ROW_SIZE, pages, size, run.keys, KEY_SIZE)
         scatter(columns["parent"], ROW_SIZE, pages, size, parent + run.keys[:-KEY_SIZE], KEY_SIZE)

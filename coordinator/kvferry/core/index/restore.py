@@ -25,6 +25,7 @@ class Contents(NamedTuple):
     offsets: Integers
     namespaces: list[NamespaceIndex]
     namespace_of: Integers  # For each run, a position in `namespaces`.
+    tenants: NDArray[numpy.uint64]  # For each run.
 
     def restore(self, tree: RunTree, allocator: PageAllocator, policy: Lru) -> None:
         collecting = gc.isenabled()
@@ -42,6 +43,13 @@ class Contents(NamedTuple):
         finally:
             if collecting:
                 gc.enable()
+
+    def sizes_by_tenant(self) -> dict[int, int]:
+        page_sizes = numpy.array([one.page_size for one in self.namespaces], numpy.int64)
+        tenants = numpy.unique(self.tenants)
+        sizes = numpy.zeros(len(tenants), numpy.int64)
+        numpy.add.at(sizes, tenants.searchsorted(self.tenants), page_sizes[self.namespace_of] * self.forest.lengths)
+        return dict(zip(tenants.tolist(), sizes.tolist(), strict=True))
 
     def blocks_by_page_size(self) -> Iterator[tuple[int, Integers]]:
         sizes = sorted({one.page_size for one in self.namespaces})
@@ -61,6 +69,7 @@ class Contents(NamedTuple):
             repeat(UNUSED),
             repeat(True),
             is_leaf.tolist(),
+            self.tenants.tolist(),
         )
         runs = numpy.fromiter(made, object, len(lengths))
         linked = numpy.flatnonzero(parents >= 0)

@@ -10,7 +10,7 @@ import msgspec
 
 from kvferry.core.index.pages import OFFSET_SIZE, Pages
 from kvferry.core.index.table import KeyTable
-from kvferry.protocol.keys import KEY_SIZE
+from kvferry.protocol.keys import KEY_SIZE, NO_TENANT
 
 
 class Stamp(msgspec.Struct, eq=False, gc=False):
@@ -35,6 +35,7 @@ class Run(msgspec.Struct, eq=False, gc=False):
     stamp: Stamp
     ready: bool = False  # Every rank has written its pages.
     queued: bool = False  # The policy's `Leaves` has an entry for it.
+    tenant: int = NO_TENANT  # The ledger charges its pages to this one.
     parent: "Run | None" = None
     children: "dict[Run, None] | None" = None  # An ordered set. None for a leaf, which saves memory.
     stored_at: float = -math.inf

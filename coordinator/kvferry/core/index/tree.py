@@ -34,13 +34,15 @@ class RunTree:
         """The pages in a range of bytes, by run. A page that the present store has taken has no run yet."""
         return [(self.by_number[number], pages) for number, pages in self._allocator.owners(start, end).items()]
 
-    def add(self, namespace: NamespaceIndex, keys: bytes, pages: Pages, parent: Run | None, stamp: Stamp) -> Run:
+    def add(
+        self, namespace: NamespaceIndex, keys: bytes, pages: Pages, parent: Run | None, stamp: Stamp, tenant: int
+    ) -> Run:
         if self._spare_numbers:
             number = self._spare_numbers.pop()
         else:
             number = len(self.by_number)
             self.by_number.append(None)
-        run = self.by_number[number] = Run(namespace, number, keys, pages.tobytes(), stamp)
+        run = self.by_number[number] = Run(namespace, number, keys, pages.tobytes(), stamp, tenant=tenant)
         self._point_to(run, keys, pages)
         if parent:
             self.set_parent(run, parent)
@@ -68,7 +70,7 @@ class RunTree:
         Whoever pinned `run` still pins the rest, which protects the first part too.
         """
         at = blocks * KEY_SIZE
-        head = self.add(run.namespace, run.keys[:at], run.pages(0, blocks), run.parent, run.stamp)
+        head = self.add(run.namespace, run.keys[:at], run.pages(0, blocks), run.parent, run.stamp, run.tenant)
         head.ready, head.stored_at = True, run.stored_at
         run.keys, run.offsets = run.keys[at:], run.offsets[blocks * OFFSET_SIZE :]
         self.set_parent(run, head)
@@ -81,7 +83,7 @@ class RunTree:
         """
         head, rest = leaf, deque[Run]()
         while (run := head.parent) and run.stamp is leaf.stamp and not run.pins and len(run.children or ()) == 1:
-            if not (run.ready and leaf.ready) or run.blocks >= _LONG_RUN:
+            if not (run.ready and leaf.ready) or run.blocks >= _LONG_RUN or run.tenant != leaf.tenant:
                 break
             rest.appendleft(head)
             head = run

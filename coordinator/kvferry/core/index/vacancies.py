@@ -1,7 +1,7 @@
 """Plans how to vacate a slot for a page of one size when pages of other sizes are in the way. It changes nothing."""
 
 import heapq
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import compress, count
 from typing import NamedTuple
@@ -21,6 +21,7 @@ class Vacancy:
     cleared: list[tuple[Run, list[int]]] = field(default_factory=list)  # Pages of cleared runs, which cost nothing.
     cost: int = 0  # The bytes that are evicted.
     loss: float = 0.0  # The same, each divided by its age: an estimate of the hits that are lost.
+    guarded: dict[int, int] = field(default_factory=dict)  # The part of the cost of each tenant with a guarantee.
 
 
 class Bounds(NamedTuple):
@@ -29,6 +30,7 @@ class Bounds(NamedTuple):
     max_cost: int
     min_age: float  # Of each run.
     min_mean_age: float  # The harmonic mean, over all the bytes.
+    spare: Mapping[int, float]  # The bytes that each tenant with a guarantee may lose, to all the vacancies together.
 
 
 class VacancyPlanner:
@@ -40,6 +42,7 @@ class VacancyPlanner:
     def __init__(self, tree: RunTree, size: int, limit: int, age: Callable[[Run], int], bounds: Bounds) -> None:
         self._tree, self._size, self._limit, self._age, self._bounds = tree, size, limit, age, bounds
         self._kept: dict[Run, int] = {}  # The blocks that a run keeps after the vacancies so far.
+        self._spare = dict(bounds.spare)  # What is left of it after them.
 
     def plan(self, candidates: Iterable[int], wanted: int) -> list[Vacancy]:
         """Up to `wanted` vacancies, among the slots that start at `candidates` and the neighbours of chosen ones."""
@@ -50,6 +53,8 @@ class VacancyPlanner:
             if start not in chosen and (vacancy := self._price(start)):
                 chosen[start] = vacancy
                 self._kept.update(vacancy.trims)
+                for tenant, size in vacancy.guarded.items():
+                    self._spare[tenant] -= size
                 if len(chosen) < wanted:  # Blocks that were stored together lie together, so neighbours are cheap now.
                     for entry in self._ranked([start - self._size, start + self._size]):
                         heapq.heappush(queue, entry)
@@ -93,6 +98,10 @@ class VacancyPlanner:
             kept[run] = keep
             if run.pins or age < self._bounds.min_age or vacancy.cost > self._bounds.max_cost:
                 return False
+            if run.tenant in self._spare:
+                vacancy.guarded[run.tenant] = lost = vacancy.guarded.get(run.tenant, 0) + evicted
+                if lost > self._spare[run.tenant]:
+                    return False
             if run.children and planned is None:
                 if len(trims) + len(run.children) > affordable:
                     return False

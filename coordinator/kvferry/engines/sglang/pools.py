@@ -78,7 +78,9 @@ class Pool:
         self._cache.close()
 
     def _keys(self, identity: str, hashes: Sequence[str]) -> list[Keys]:
-        return [self._cache.client.keys_from_hashes(hashes, salt=f"{scope} {identity}") for scope in self._scopes]
+        """SGLang does not say whose pages they are, so they are charged to no tenant."""
+        derive = self._cache.client.keys_from_hashes
+        return [derive(hashes, salt=f"{scope} {identity}").charged_to(None) for scope in self._scopes]
 
     def _blocks(self, indices: torch.Tensor) -> list[list[int]]:
         """The block ids for each chain of keys."""

@@ -22,6 +22,7 @@ class BlockHashes(NamedTuple):
 
     hashes: list[bytes]
     starts_with_parent: bool  # the first is of the block before them, which tells the cache what they extend
+    cache_salt: str | None = None  # The hashes cover it already. It names the tenant.
 
 
 class CacheGroup:
@@ -53,12 +54,14 @@ class CacheGroup:
     def hashes(self, state: RequestState, first: int, end: int) -> BlockHashes:
         """From block `first` up to token `end`, which may be inside a block."""
         size = self.block_tokens
-        return BlockHashes(state.hashes.at([*range(max(first, 1) * size, end, size), end]), first > 0)
+        return BlockHashes(
+            state.hashes.at([*range(max(first, 1) * size, end, size), end]), first > 0, state.request.cache_salt
+        )
 
     def keys(self, blocks: BlockHashes, identity: Identity) -> Keys:
         keys = self.client.keys_from_hashes(
             blocks.hashes, adapter=identity.adapter, salt=identity.model + self._settings
-        )
+        ).charged_to(blocks.cache_salt)
         return keys[1:] if blocks.starts_with_parent else keys
 
     def pin_name(self, name: str) -> str:

@@ -16,7 +16,7 @@ from kvferry.core.index.pages import Pages
 from kvferry.core.index.runs import NamespaceIndex
 from kvferry.core.tier import Cleared, Counted, Flushed
 from kvferry.manager.deadline import Deadline
-from kvferry.protocol.keys import KEY_SIZE
+from kvferry.protocol.keys import KEY_SIZE, NO_TENANT
 from kvferry.tiers.base import ThreadedTier, TierContext
 from kvferry.tiers.remote.pages import ReadResult, RemotePages
 from kvferry.tiers.remote.server import Health, Server
@@ -136,7 +136,14 @@ class RemoteTier(ThreadedTier):
         self._try(next(self._read_threads), fetch, fetched, ReadResult(0))
 
     def write(
-        self, namespace: NamespaceIndex, keys: bytes, pages: Pages, parent: bytes, stored_at: float, then: Counted
+        self,
+        namespace: NamespaceIndex,
+        keys: bytes,
+        pages: Pages,
+        parent: bytes,
+        stored_at: float,
+        then: Counted,
+        tenant: int = NO_TENANT,
     ) -> None:
         obstacle = "the server has not yet taken a clear" if self._awaits_clear(namespace.model) else None
 
