@@ -87,6 +87,7 @@ def test_timestamps_are_used_where_they_can_be_read(tmp_path, stamps, times):
 
 
 @needs_shared
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "blocks"), [("conversation_trace.jsonl", 1708), ("agent_trace.jsonl.gz", 542)])
 def test_on_real_traffic_lru_is_the_reference_and_the_default_policy_far_ahead(name, blocks):
     reference, trace = runpy.run_path(SHARED / "baselines/hit_rates.py"), SHARED / "traces" / name
