@@ -115,7 +115,11 @@ def test_after_the_others_load_fails_what_is_stored_is_what_was_recomputed(multi
 def test_a_step_that_ran_on_the_others_failed_load_is_not_stored(multi, script, vllm, overlap):
     engine = multi(overlap=overlap)
     engine.checks_kv = script.asynchronous = False
-    engine.generate(PROMPT, new=20, **carrying(REMOTE))
+    # With overlap, vLLM goes on expecting the token that it has discarded, and so never schedules the last one.
+    result = engine.add(PROMPT, new=40, **carrying(REMOTE))
+    engine.run(until=lambda: result.request.num_output_tokens >= 20)
+    engine.abort(result)
+    engine.run()
     assert vllm().generate(PROMPT).hit == 96
 
 
