@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -30,6 +30,8 @@ from kvferry.cli.launcher.synthetic import SyntheticKv
 from kvferry.config import ModelConfig
 from kvferry.errors import ConfigError, Unavailable
 from kvferry.manager.child import Child, Parent
+
+MOONCAKE_BATCH = 512  # Keys in one call. Its TCP transport fails a call with 4,096.
 
 if any(link.isup for name, link in psutil.net_if_stats().items() if name != "lo"):
     raise ConfigError("Mooncake listens on every address; run this under benchmarks/isolated")
@@ -66,9 +68,13 @@ def mooncake_store(kv: SyntheticKv, model: ModelConfig) -> Iterator[Turn]:
     places = random.Random(0).sample(range(len(keys)), len(keys))
     addresses = [target[place].data_ptr() for place in places]
 
+    def in_batches(call: Callable[..., list[int]], pointers: list[int]) -> list[int]:
+        parts = (slice(start, start + MOONCAKE_BATCH) for start in range(0, len(keys), MOONCAKE_BATCH))
+        return [result for part in parts for result in call(keys[part], pointers[part], sizes[part])]
+
     def turn() -> float:
         target.zero_()
-        seconds = timed_from_rest(lambda: reader.batch_get_into(keys, addresses, sizes))
+        seconds = timed_from_rest(lambda: in_batches(reader.batch_get_into, addresses))
         if not torch.equal(target[places], source):
             raise Unavailable("the benchmark's load through Mooncake was short or wrong")
         return seconds
@@ -80,7 +86,7 @@ def mooncake_store(kv: SyntheticKv, model: ModelConfig) -> Iterator[Turn]:
         holder.receive(None, 120)
         stack.callback((reader := mooncake_client(master, 0)).close)
         reader.register_buffer(source.data_ptr(), 2 * SIZE)
-        if any(reader.batch_put_from(keys, [page.data_ptr() for page in source], sizes)):
+        if any(in_batches(reader.batch_put_from, [page.data_ptr() for page in source])):
             raise Unavailable("Mooncake refused a store")
         yield turn
 
