@@ -2,7 +2,7 @@
 
     .venv/bin/python benchmarks/weight_checks.py transformers
     launch/setup-sglang && PYTHONPATH=.venvs/sglang PATH=.venvs/sglang/bin:$PATH \\
-        .venv/bin/python benchmarks/weight_checks.py sglang
+        .venvs/servers/bin/python benchmarks/weight_checks.py sglang
 
 The model has the shape of SmolLM2-135M, with random weights in float32. Requests come one at a time, which is the
 worst case, because the engine leaves idle for each. Each prompt is sent twice: a miss, then a hit. The time is taken
