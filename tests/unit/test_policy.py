@@ -123,6 +123,16 @@ def test_a_large_prompt_that_is_worth_little_is_declined_and_comes_in_once_it_ke
     tier.index.check()
 
 
+@pytest.mark.parametrize("lag", [0, 1])
+def test_no_store_is_declined_where_prompts_are_loaded_by_a_replica_that_does_not_store(lag):
+    tier, prompts = DryTier(100, DEFAULT_POLICY), [keys_of([number] * 60) for number in range(400)]
+    for number, prompt in enumerate(prompts):
+        tier.clock.now = number / 2
+        tier.store(prompt)
+        assert tier.lookup(prompt) == 60
+        tier.load(prompts[number - lag])
+
+
 def test_leaves_that_are_evicted_ahead_of_an_old_one_leave_nothing_behind():
     tier, new = trained_against_new_prompts(160)
     for _ in range(2000):

@@ -19,6 +19,7 @@ from kvferry.protocol.keys import KEY_SIZE
 _SPARED_SECONDS, _SPARED_SHARE = 1.0, 1 / 16
 # A store may be declined if it needs more than this share of the tier, once the policy has learnt for so many seconds.
 _LARGE_SHARE, _LEARNING_SECONDS = 1 / 12, 60.0
+_LOAD_FADING = 255 / 256  # Each load leaves the earlier ones this much of their weight.
 
 _SWEEP = 12  # How many more leaves are judged for each victim.
 _KEPT_CANDIDATES = 8  # This many of the least worth are judged again for the next store.
@@ -125,6 +126,7 @@ class Adaptive(Lru):
         self._history = History(capacity)
         self._stored_bytes = 0
         self._learning_until = math.inf
+        self._loads = self._loads_stored_again = 0.0  # The recent loads, and those of them that a store followed.
         self._has_strays = False  # There has been a stray, which is worth less than any other visit.
         self._candidates: list[_Candidate] = []  # A heap.
         self._judged_at = -1  # The tick for which their worths hold.
@@ -145,6 +147,7 @@ class Adaptive(Lru):
         path = _with_ancestors(runs)
         before = path[0].parent.stamp if path[0].parent else None
         last = before if isinstance(before, Visit) else None
+        self._count_loads(path, use)
         visits: dict[Visit, None] = {}
         for old, group in [(old, list(group)) for old, group in groupby(path, attrgetter("stamp"))]:
             blocks = sum([run.blocks for run in group])
@@ -177,7 +180,9 @@ class Adaptive(Lru):
             visit.spared_until = visit.time + _SPARED_SECONDS, self._stored_bytes + share
 
     def may_decline(self, size: int) -> bool:
-        return size > self._capacity * _LARGE_SHARE and self._clock() >= self._learning_until
+        """The policy learns of a miss only when the blocks are stored again, which a mere reader never does."""
+        sees_misses = 2 * self._loads_stored_again >= self._loads
+        return sees_misses and size > self._capacity * _LARGE_SHARE and self._clock() >= self._learning_until
 
     def offer(self, run: Run) -> None:
         self._leaves.add(run)
@@ -195,6 +200,13 @@ class Adaptive(Lru):
         runs = [oldest, rival] if rival else [oldest]
         least, _, run = min([*self._judge(runs), *self._search(page_size, is_peek=not size)])
         return run if self._history.affords(min(size, run.blocks * run.namespace.page_size), least) else oldest
+
+    def _count_loads(self, path: list[Run], use: Use) -> None:
+        if use is Use.LOAD:
+            self._loads = self._loads * _LOAD_FADING + 1
+            self._loads_stored_again *= _LOAD_FADING
+        else:
+            self._loads_stored_again += any(isinstance(run.stamp, Visit) and run.stamp.loaded for run in path)
 
     def evicted(self, run: Run, blocks: int) -> None:
         if isinstance(run.stamp, Visit):
