@@ -8,7 +8,7 @@ from kvferry.server.main import serve_parent
 from kvferry.tiers.disk import DiskTier
 
 
-def _broken(*_):
+def _broken(*_, **__):
     raise ValueError("a broken invariant")
 
 

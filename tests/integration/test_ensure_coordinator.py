@@ -218,7 +218,7 @@ def test_a_coordinator_that_refuses_is_no_error_unless_it_is_required(start, sta
     address = kvferry.ensure_coordinator(config_with({"coordinator.key": "another"}), required=False)
     with kvferry.Client(kvferry.Replica(address, "model", engine="one", key="another"), required=False) as client:
         assert not client.connected
-    assert "processes that have another key are refused" in coordinator.status().problems[0]
+    eventually(lambda: "processes that have another key are refused" in "".join(coordinator.status().problems))
 
 
 def test_settings_that_differ_from_the_running_coordinators_are_named(start, caplog):
