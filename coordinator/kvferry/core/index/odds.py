@@ -86,7 +86,7 @@ class LifeTable:
     def fit(self, least_stay: float, *, fade: bool) -> Iterator[None]:
         """Work out the hazards anew, and then halve the counts if asked to. It yields after each part of the work."""
         kinds = [kind for kind in self.kinds.values() if max(kind.reached) >= _FADED]
-        all_returned = _totals(kind.returned for kind in kinds)
+        all_returned = _totals([kind.returned for kind in kinds])
         steps = [step for step, count in enumerate(all_returned) if count >= _FADED]
         span = slice(steps[0], steps[-1] + 1) if steps else slice(0, 0)
         returned, reached = [kind.returned[span] for kind in kinds], [kind.reached[span] for kind in kinds]
@@ -157,8 +157,8 @@ def _factors(values: Features, returned: list[_ByStep], expected: list[_ByStep])
     rows = defaultdict[int, list[int]](list)
     for row, value in enumerate(values):
         rows[value].append(row)
-    seen = [_totals(returned[row] for row in group) for group in rows.values()]
-    due = [_totals(expected[row] for row in group) for group in rows.values()]
+    seen = [_totals(map(returned.__getitem__, group)) for group in rows.values()]
+    due = [_totals(map(expected.__getitem__, group)) for group in rows.values()]
 
     all_seen, all_due = list(map(sum, seen)), list(map(sum, due))
     scales = _posteriors(all_seen, all_due, _prior_variance([all_seen], [all_due]))
