@@ -314,3 +314,9 @@ class LateTransfers(Faults):
     """Transfers sit in sockets while clears overtake them, which is rare among all the other faults."""
 
     only_faults = "a client stalls", "a client reconnects", "a clear"
+
+
+class LostRanks(Faults):
+    """Ranks stall and die during their copies, and nothing else goes wrong."""
+
+    only_faults = "a rank stalls", "a rank dies"

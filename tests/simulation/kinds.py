@@ -9,7 +9,7 @@ from kvferry.core.index.policy import Adaptive
 from kvferry.core.index.quotas import NamedTenant
 from kvferry.protocol.keys import tenant_of
 from simulation.coordinator import killable_record
-from simulation.episode import EveryStep, Faults, LateTransfers, MixedPages, Overload
+from simulation.episode import EveryStep, Faults, LateTransfers, LostRanks, MixedPages, Overload
 from simulation.fleet_episode import FleetFaults
 from simulation.world import World
 
@@ -20,6 +20,7 @@ KINDS = {
     "every step": EveryStep,
     "fleet": FleetFaults,
     "late transfers": LateTransfers,
+    "lost ranks": LostRanks,
 }
 TENANTS = {tenant_of("a"): NamedTenant("a", 0.3, 0.6), tenant_of("b"): NamedTenant("b", quota=0.4)}
 
@@ -27,7 +28,7 @@ TENANTS = {tenant_of("a"): NamedTenant("a", 0.3, 0.6), tenant_of("b"): NamedTena
 def run_episode(seed, kind=None):
     """Returns the world as it ended. Raises `AssertionError` if a promise was broken."""
     rng = random.Random(seed)
-    kind = kind or rng.choices(list(KINDS), [32, 6, 2, 1, 12, 1])[0]
+    kind = kind or rng.choices(list(KINDS), [32, 6, 2, 1, 12, 1, 0])[0]
     with ExitStack() as stack:
         # Small steps and chunks make short prompts take the paths of very long ones.
         step = rng.choice([5, 8192])

@@ -53,7 +53,7 @@ def test_a_fleet_reaches_the_cases_that_matter():
         ("wake_every_waiter", "overload", "unbounded work"),
         ("evict_until_it_fits", "mixed pages", "evicted .* bytes to reserve"),
         ("trust_arrival_order", "late transfers", "stale block|after its transfer's end"),
-        ("reuse_a_lost_ranks_pages", "faults", "reused during a copy|wrong bytes"),
+        ("reuse_a_lost_ranks_pages", "lost ranks", "reused during a copy|wrong bytes"),
         ("reuse_half_written_pages", "faults", "reused during a copy|wrong bytes"),
         ("let_pins_hold_nothing", "faults", "a pinned block has gone"),
         ("ignore_quotas", "faults", "over its quota"),
