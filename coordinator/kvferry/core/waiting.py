@@ -66,10 +66,10 @@ class RoomQueue:
             self._timers.soon(self._serve)
 
     def _serve(self) -> None:
+        """Each line gets an event of its own, because each waiter may search the pool for room."""
         self._waking = False
-        for _, line in sorted(self._lines.items()):
-            line.wake_first()
         self._lines = {name: line for name, line in self._lines.items() if line}
+        self._timers.in_steps([line.wake_first for _, line in sorted(self._lines.items())])
 
 
 class _Line(WaitQueue):
