@@ -32,18 +32,20 @@ def serve(parent):
         die_after(activity, int(steps))
 
     def ready(address):
+        has_started.set()  # Threads that began during the take-over are still traced, and must not end it later.
         sys.settrace(None)
         threading.settrace(None)
         parent.answer(str(address))
 
+    has_started = threading.Event()
     signal.signal(signal.SIGUSR1, obey)
     if steps_to_live:
-        die_after("a take-over", steps_to_live)
+        die_after("a take-over", steps_to_live, is_spared=has_started.is_set)
     start = main.Start.REPLACING if replacing else main.Start.PLAIN
     main.serve(kvferry.Config.from_builtins(settings), ready, lambda: parent.wire.hung_up, start)
 
 
-def die_after(activity, steps):
+def die_after(activity, steps, is_spared=lambda: False):
     modules, _ = STEPS[activity]
     files = {str(path) for path in Path(kvferry.__file__).parent.rglob("*.py") if path.stem in modules}
     periodic = {"_tick", "tick", "still_owns", "_inode", "_check_ownership", "<listcomp>", "<dictcomp>", "<module>"}
@@ -51,7 +53,7 @@ def die_after(activity, steps):
     def on_line(frame, event, _):
         nonlocal steps
         steps -= event == "line"
-        if not steps:
+        if not steps and not is_spared():
             os.kill(os.getpid(), signal.SIGKILL)
         return on_line
 
