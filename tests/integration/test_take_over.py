@@ -352,8 +352,10 @@ def test_a_successor_that_breaks_or_is_interrupted_loses_nothing(stack, folder, 
     first = Served(stack)
     engine = Engine(stack, None)
     engine.store(engine.keys(1, 8))
+    count_descriptors = psutil.Process(first.process.pid).num_fds
+    before = count_descriptors()
     assert Served(stack, "--replace", package=faulty).outcome()[0] == status
-    eventually(lambda: stores_again(engine))
+    eventually(lambda: stores_again(engine) and count_descriptors() <= before)
     assert (engine.load(engine.keys(1, 8)), kvferry.Admin().status().pid) == (8, first.process.pid)
 
 

@@ -7,6 +7,7 @@ import logging
 import os
 import select
 import socket
+import threading
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
@@ -41,18 +42,19 @@ class EventLoop:
         self._frame_timers: dict[int, Timer] = {}
         self._posted: deque[Action] = deque()
         self._wake_up = os.eventfd(0, os.EFD_CLOEXEC)
+        self._wake_up_lock = threading.RLock()  # A late thread must not write to a descriptor that has been reused.
         self._epoll = select.epoll()
         self._epoll.register(self._wake_up, select.EPOLLIN)
 
     def post(self, action: Action) -> None:
         """Have `action` run as an event. This is the only way in for other threads."""
         self._posted.append(action)
-        os.eventfd_write(self._wake_up, 1)
+        self._wake()
 
     def stop(self) -> None:
         """Make `run` return. A signal handler may call this."""
         self._stopping = True
-        os.eventfd_write(self._wake_up, 1)
+        self._wake()
 
     def run(self) -> None:
         while not self._stopping:
@@ -99,6 +101,17 @@ class EventLoop:
         self._closed = True
         for fd in list(self.connections):
             self._remove(fd)
+
+    def release(self) -> None:
+        """Free the descriptors of a closed loop that will never run again."""
+        with self._wake_up_lock:
+            self._epoll.close()
+            os.close(self._wake_up)
+
+    def _wake(self) -> None:
+        with self._wake_up_lock:
+            if not self._epoll.closed:
+                os.eventfd_write(self._wake_up, 1)
 
     def _on_ready(self, fd: int, flags: int, now: float) -> None:
         connection = self.connections[fd]

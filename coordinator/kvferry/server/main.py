@@ -68,8 +68,8 @@ def serve(
     service.run(ready)
     while service.must_resume():
         log.warning("the successor went away, so this coordinator takes its pool back")
-        service = service.resumed()
-        service.run(lambda _: None)
+        former, service = service, service.resumed()
+        service.run(former.release)
 
 
 def serve_parent(parent: Parent) -> None:
@@ -138,6 +138,11 @@ class _Service:
         service = _Service(config, Start.BY_ENGINE if self._by_engine else Start.PLAIN, self._dismissed)
         service._pool, service._restartable = self._pool, self._restartable
         return service
+
+    def release(self, _: Address) -> None:
+        """Free what this spell still holds, now that the next one is serving."""
+        self._owner.pool_file.let_go()
+        self._loop.release()
 
     # Starting
 
