@@ -33,9 +33,10 @@ def test_the_socket_and_its_random_key_are_private_and_are_removed(coordinator):
 
 
 def test_a_pool_larger_than_the_machine_allows_is_refused(start):
+    before = psutil.Process().children()  # Other tests may have left multiprocessing's resource tracker.
     with pytest.raises(kvferry.ConfigError, match=r"host\.size is 900 TiB but this .* lower host\.size"):
         start({"host.size": "900TiB"})
-    assert psutil.Process().children() == []
+    assert set(psutil.Process().children()) <= set(before)
 
 
 def test_a_file_at_the_address_is_left_alone(start, folder):
